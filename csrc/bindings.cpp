@@ -1,0 +1,152 @@
+// The core as Python sees it. Addresses arrive as integers and are trusted: roiops/ has checked them.
+//
+// `cpu` and `cuda` are submodules with the same functions wherever they can be. The last argument is a
+// thread count on one and a stream on the other.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <tuple>
+#include <vector>
+
+#include "cpu/instruction_sets.h"
+#include "cpu/kernels.h"
+#include "cpu/memory.h"
+#include "cpu/ops.h"
+#include "cuda/ops.h"
+
+namespace py = pybind11;
+
+namespace roiops {
+namespace {
+
+// Converts to any pointer.
+struct Address {
+  uintptr_t value;
+
+  template <class T>
+  operator T*() const {
+    return reinterpret_cast<T*>(value);
+  }
+};
+
+}  // namespace
+}  // namespace roiops
+
+template <>
+struct pybind11::detail::type_caster<roiops::Address> {
+  PYBIND11_TYPE_CASTER(roiops::Address, const_name("int"));
+
+  bool load(handle source, bool) {
+    value.value = source.cast<uintptr_t>();
+    return true;
+  }
+};
+
+namespace roiops {
+namespace {
+
+using Four = std::array<int64_t, 4>;
+// Data, shape, strides, scale, least area.
+using LevelArguments = std::tuple<Address, Four, Four, double, double>;
+// Levels, dtype, RoIs, their count, bins down and across, pooled values.
+using PoolingArguments = std::tuple<std::vector<LevelArguments>, int, Address, int64_t, int, int, Address>;
+// Box dtype, score dtype, boxes, scores, classes, count, threshold, most to keep, output.
+using NmsArguments = std::tuple<int, int, Address, Address, Address, int64_t, double, int64_t, Address>;
+
+Pooling pooling_of(const PoolingArguments& arguments) {
+  const auto& [levels, dtype, rois, roi_count, bins_y, bins_x, pooled] = arguments;
+  if (levels.size() > kMaxLevels) throw std::invalid_argument("too many levels");
+  const Four& first_shape = std::get<1>(levels.at(0));
+  Pooling p{{},     0,      DType{dtype}, int(first_shape[0]), int(first_shape[1]), rois, roi_count,
+            bins_y, bins_x, pooled};
+  uint32_t first_cell = 0;
+  for (const auto& [data, shape, strides, scale, min_area] : levels) {
+    p.levels[p.level_count++] = {data,          strides[0],    strides[1], strides[2], strides[3],
+                                 int(shape[2]), int(shape[3]), scale,      min_area,   first_cell};
+    first_cell += static_cast<uint32_t>(shape[2] * shape[3]);
+  }
+  return p;
+}
+
+Nms nms_of(const NmsArguments& arguments) {
+  const auto& [box_dtype, score_dtype, boxes, scores, classes, count, threshold, max_output, keep] =
+      arguments;
+  return {DType{box_dtype}, DType{score_dtype}, boxes, scores, classes, count, threshold, max_output, keep};
+}
+
+template <class Function>
+void define(py::module_& module, const char* name, Function function) {
+  module.def(name, function, py::call_guard<py::gil_scoped_release>());
+}
+
+template <class Queue, class Op>
+void define_coding(py::module_& module, const char* name, Op op) {
+  define(module, name,
+         [op](int dtype, Address in, Address anchors, int64_t rows, int64_t per_anchor,
+              std::array<double, 4> w, Address out, Queue queue) {
+           op(BoxCoding{DType{dtype}, in, anchors, rows, per_anchor, {w[0], w[1], w[2], w[3]}, out}, queue);
+         });
+}
+
+// The functions that both devices have. Queue is the type of their last argument.
+#define ROIOPS_DEFINE_SHARED(module, device, Queue)                                                       \
+  define(module, "roi_pool_forward", [](const PoolingArguments& p, Address argmax, Queue queue) {         \
+    device::roi_pool_forward(pooling_of(p), argmax, queue);                                               \
+  });                                                                                                     \
+  define(module, "grid_anchors",                                                                          \
+         [](Address base, int64_t count, int64_t rows, int64_t columns, float stride_y, float stride_x,   \
+            float offset, Address out, Queue queue) {                                                     \
+           device::grid_anchors({base, count, rows, columns, stride_y, stride_x, offset, out}, queue);    \
+         });                                                                                              \
+  define(module, "box_iou",                                                                               \
+         [](int dtype, Address first, Address second, int64_t rows, int64_t columns, Address out,         \
+            Queue queue) { device::box_iou({DType{dtype}, first, second, rows, columns, out}, queue); }); \
+  define_coding<Queue>(module, "encode_boxes", device::encode_boxes);                                     \
+  define_coding<Queue>(module, "decode_boxes", device::decode_boxes)
+
+void define_cpu(py::module_ module) {
+  ROIOPS_DEFINE_SHARED(module, cpu, int);
+  define(module, "roi_pool_backward", [](const PoolingArguments& p, Address argmax, int threads) {
+    cpu::roi_pool_backward(pooling_of(p), argmax, threads);
+  });
+  define(module, "nms", [](const NmsArguments& p, int threads) { return cpu::nms(nms_of(p), threads); });
+  module.def("prefer_huge_pages", [](Address data, size_t bytes) { cpu::prefer_huge_pages(data, bytes); });
+  module.def("instruction_sets", cpu::instruction_sets);
+  module.def("instruction_set", [] { return cpu::kernels().name; });
+  module.def("select_instruction_set", cpu::select_instruction_set);
+}
+
+#ifdef ROIOPS_CUDA_VERSION
+void define_cuda(py::module_ module) {
+  ROIOPS_DEFINE_SHARED(module, cuda, Address);
+  define(module, "roi_pool_backward",
+         [](const PoolingArguments& p, Address argmax, bool owned, Address stream) {
+           cuda::roi_pool_backward(pooling_of(p), argmax, owned ? cuda::Sum::kOwned : cuda::Sum::kAtomic,
+                                   stream);
+         });
+  define(module, "nms_rank_keys", [](int dtype, Address scores, int64_t count, Address keys, Address stream) {
+    cuda::nms_rank_keys(DType{dtype}, scores, count, keys, stream);
+  });
+  define(module, "nms",
+         [](const NmsArguments& p, Address order, Address scratch, Address kept, Address stream) {
+           cuda::nms(nms_of(p), order, scratch, kept, stream);
+         });
+  module.attr("nms_scratch_bytes") = cuda::nms_scratch_bytes();
+  module.attr("version") = ROIOPS_CUDA_VERSION;
+  module.attr("architectures") = ROIOPS_CUDA_ARCHITECTURES;
+}
+#endif
+
+}  // namespace
+}  // namespace roiops
+
+PYBIND11_MODULE(ROIOPS_MODULE, module) {
+  module.attr("max_levels") = roiops::kMaxLevels;
+  roiops::define_cpu(module.def_submodule("cpu"));
+#ifdef ROIOPS_CUDA_VERSION
+  roiops::define_cuda(module.def_submodule("cuda"));
+#else
+  module.attr("cuda") = py::none();
+#endif
+}

@@ -1,0 +1,104 @@
+// Overlap and delta coding of (x1, y1, x2, y2) boxes.
+#pragma once
+
+#include "common/scalar.h"
+
+namespace roiops {
+
+template <class W>
+struct Box {
+  W x1, y1, x2, y2;
+};
+
+template <class W>
+ROIOPS_INLINE W area(const Box<W>& box) {
+  return (box.x2 - box.x1) * (box.y2 - box.y1);
+}
+
+// False for a box that is empty, inverted or not finite.
+template <class W>
+ROIOPS_INLINE bool is_proper(const Box<W>& box) {
+  const W width = box.x2 - box.x1, height = box.y2 - box.y1;
+  return width > 0 && height > 0 && is_finite(width * height);
+}
+
+// An improper box becomes a point, which overlaps nothing. The functions below rely on this.
+template <class W>
+ROIOPS_INLINE Box<W> proper_or_point(const Box<W>& box) {
+  return is_proper(box) ? box : Box<W>{};
+}
+
+// W may be a CPU vector, here and in `iou`.
+template <class W>
+ROIOPS_INLINE W intersection(const Box<W>& a, const Box<W>& b) {
+  const W width = greater(W{}, lesser(a.x2, b.x2) - greater(a.x1, b.x1));
+  const W height = greater(W{}, lesser(a.y2, b.y2) - greater(a.y1, b.y1));
+  return width * height;
+}
+
+template <class W>
+ROIOPS_INLINE W iou(const Box<W>& a, const Box<W>& b) {
+  const W shared = intersection(a, b);
+  return greater(W{}, shared / (area(a) + area(b) - shared));  // 0 / 0 gives 0
+}
+
+// out[i][j] is the IoU of first[i] and second[j].
+struct BoxIou {
+  DType dtype;
+  const void *first, *second;
+  int64_t rows, columns;
+  void* out;
+};
+
+struct DeltaWeights {
+  double x, y, width, height;
+};
+
+template <class W>
+struct Delta {
+  W x, y, width, height;
+};
+
+// Boxes to deltas or back. Each anchor serves `per_anchor` consecutive rows of `in` and `out`.
+struct BoxCoding {
+  DType dtype;
+  const void *in, *anchors;
+  int64_t rows, per_anchor;
+  DeltaWeights weights;
+  void* out;
+};
+
+template <class W>
+ROIOPS_INLINE Delta<W> encode(const Box<W>& box, const Box<W>& anchor, const DeltaWeights& weights) {
+  const W width = box.x2 - box.x1, height = box.y2 - box.y1;
+  const W anchor_width = anchor.x2 - anchor.x1, anchor_height = anchor.y2 - anchor.y1;
+  const W right = (box.x1 + width / 2) - (anchor.x1 + anchor_width / 2);
+  const W down = (box.y1 + height / 2) - (anchor.y1 + anchor_height / 2);
+  return {W(weights.x) * right / anchor_width, W(weights.y) * down / anchor_height,
+          W(weights.width) * log(width / anchor_width), W(weights.height) * log(height / anchor_height)};
+}
+
+template <class W>
+ROIOPS_INLINE Box<W> decode(const Delta<W>& delta, const Box<W>& anchor, const DeltaWeights& weights) {
+  const W cap = W(4.135166556742356);  // ln(1000 / 16)
+  const W anchor_width = anchor.x2 - anchor.x1, anchor_height = anchor.y2 - anchor.y1;
+  const W x = delta.x / W(weights.x) * anchor_width + (anchor.x1 + anchor_width / 2);
+  const W y = delta.y / W(weights.y) * anchor_height + (anchor.y1 + anchor_height / 2);
+  const W half_width = exp(lesser(delta.width / W(weights.width), cap)) * anchor_width / 2;
+  const W half_height = exp(lesser(delta.height / W(weights.height), cap)) * anchor_height / 2;
+  return {x - half_width, y - half_height, x + half_width, y + half_height};
+}
+
+template <class W>
+ROIOPS_INLINE void encode_row(const BoxCoding& p, int64_t row) {
+  const Box<W> anchor = static_cast<const Box<W>*>(p.anchors)[row / p.per_anchor];
+  static_cast<Delta<W>*>(p.out)[row] = encode(static_cast<const Box<W>*>(p.in)[row], anchor, p.weights);
+}
+
+template <class W>
+ROIOPS_INLINE void decode_row(const BoxCoding& p, int64_t row) {
+  const Box<W> anchor = static_cast<const Box<W>*>(p.anchors)[row / p.per_anchor];
+  static_cast<Box<W>*>(p.out)[row] = decode(static_cast<const Delta<W>*>(p.in)[row], anchor, p.weights);
+}
+
+}  // namespace roiops

@@ -1,0 +1,81 @@
+// What every pooling op is given, and where on which map a RoI lies.
+#pragma once
+
+#include "common/boxes.h"
+
+namespace roiops {
+
+constexpr int kMaxLevels = 8;
+
+// One [images, channels, height, width] map: features going forward, their gradient going backward.
+struct Level {
+  void* data;
+  int64_t image_stride, channel_stride, row_stride, column_stride;  // in elements
+  int height, width;
+  double scale;
+  double min_area;      // smaller RoIs go to an earlier level
+  uint32_t first_cell;  // cells are numbered in row order, level after level
+};
+
+struct Pooling {
+  Level levels[kMaxLevels];
+  int level_count;
+  DType dtype;
+  int images, channels;
+  const void* rois;  // [roi_count, 5] in the working precision
+  int64_t roi_count;
+  int bins_y, bins_x;
+  void* pooled;  // [roi_count, channels, bins_y, bins_x]: the output, or its gradient
+};
+
+// The half-open range [begin, end).
+struct Span {
+  int begin, end;
+
+  ROIOPS_INLINE int size() const { return end - begin; }
+  ROIOPS_INLINE bool empty() const { return end <= begin; }
+  ROIOPS_INLINE Span within(Span other) const {
+    return {greater(begin, other.begin), lesser(end, other.end)};
+  }
+};
+
+struct Window {
+  Span y, x;
+
+  ROIOPS_INLINE bool empty() const { return y.empty() || x.empty(); }
+  ROIOPS_INLINE int64_t cells() const { return empty() ? 0 : int64_t{y.size()} * x.size(); }
+  ROIOPS_INLINE Window within(Window other) const { return {y.within(other.y), x.within(other.x)}; }
+};
+
+template <class W>
+struct Roi {
+  bool has_image;  // the image index is whole and in range
+  bool finite;
+  int image, level;
+  Box<W> box;  // in cells of its level
+
+  ROIOPS_INLINE bool usable() const { return has_image && finite; }
+};
+
+template <class W>
+ROIOPS_INLINE Roi<W> read_roi(const Pooling& p, int64_t index) {
+  const W* row = static_cast<const W*>(p.rois) + 5 * index;
+  const Box<W> box{row[1], row[2], row[3], row[4]};
+  Roi<W> roi;
+  roi.image = static_cast<int>(clamp(row[0], W(0), W(greater(p.images - 1, 0))));
+  roi.has_image = W(roi.image) == row[0] && p.images > 0;
+  roi.level = 0;
+  while (roi.level + 1 < p.level_count && area(box) >= W(p.levels[roi.level + 1].min_area)) ++roi.level;
+  const W scale = W(p.levels[roi.level].scale);
+  roi.box = {box.x1 * scale, box.y1 * scale, box.x2 * scale, box.y2 * scale};
+  roi.finite =
+      is_finite(roi.box.x1) && is_finite(roi.box.y1) && is_finite(roi.box.x2) && is_finite(roi.box.y2);
+  return roi;
+}
+
+template <class T>
+ROIOPS_INLINE T* plane_of(const Level& level, int image, int channel) {
+  return static_cast<T*>(level.data) + image * level.image_stride + channel * level.channel_stride;
+}
+
+}  // namespace roiops

@@ -1,0 +1,38 @@
+// The bins of RoI max pooling.
+#pragma once
+
+#include "common/pooling.h"
+
+namespace roiops {
+
+// The argmax is [roi_count, bins_y, bins_x, channels], because the kernels hold channels side by side.
+// It names a cell as Level::first_cell counts them, or none for an empty bin.
+constexpr uint32_t kNoCell = 0xffffffffu;
+
+// One axis of a RoI, cut into bins.
+struct PoolAxis {
+  double first, last;  // whole cells, both included
+  int bins, size;
+
+  // Where bin `i` starts, clipped to the map: first + i * (last - first + 1) / bins. Written as a blend of
+  // the two ends, the numerator is exact wherever it lands on the map, however far away the ends are.
+  ROIOPS_INLINE double edge(int i) const {
+    return clamp((bins - i) * first + i * last + i, 0.0, static_cast<double>(size) * bins) / bins;
+  }
+
+  ROIOPS_INLINE Span cells(int first_bin, int end_bin) const {
+    return {static_cast<int>(edge(first_bin)), static_cast<int>(ceil(edge(end_bin)))};
+  }
+};
+
+ROIOPS_INLINE PoolAxis pool_axis(double low, double high, int bins, int size) {
+  return {round(low), greater(round(low), round(high)), bins, size};
+}
+
+// The first maximum wins, but a NaN always takes over, as in max_pool2d. W may be a CPU vector.
+template <class W>
+ROIOPS_INLINE auto beats(W value, W best) {
+  return (value > best) | (value != value);
+}
+
+}  // namespace roiops

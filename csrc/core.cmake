@@ -1,0 +1,38 @@
+# The sources and flags of the core, shared by the shipped module and the tests' emulated one.
+set(ROIOPS_CSRC ${CMAKE_CURRENT_LIST_DIR})
+file(GLOB ROIOPS_CPU_SOURCES CONFIGURE_DEPENDS ${ROIOPS_CSRC}/cpu/*.cpp)
+file(GLOB ROIOPS_CUDA_SOURCES CONFIGURE_DEPENDS ${ROIOPS_CSRC}/cuda/*.cu)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+include_directories(${ROIOPS_CSRC})
+# A fused multiply-add rounds differently, and would make devices disagree about IoUs and bin edges.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>")
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+
+# One more copy of the vector kernels in `module`, built with the flags that follow.
+function(roiops_add_instruction_set module name vector_bytes)
+  add_library(${module}_${name} OBJECT ${ROIOPS_CSRC}/cpu/simd/kernels.cpp)
+  target_compile_definitions(${module}_${name} PRIVATE ROIOPS_ISA=${name} ROIOPS_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(${module}_${name} PRIVATE ${ARGN})
+  target_link_libraries(${module} PRIVATE ${module}_${name})
+endfunction()
+
+# The bindings and the CPU kernels, for the baseline instruction set.
+function(roiops_add_module module)
+  Python_add_library(${module} MODULE WITH_SOABI ${ROIOPS_CSRC}/bindings.cpp ${ROIOPS_CPU_SOURCES})
+  target_compile_definitions(${module} PRIVATE ROIOPS_MODULE=${module})
+  target_link_libraries(${module} PRIVATE pybind11::headers)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(${module} PRIVATE OpenMP::OpenMP_CXX)
+  else()
+    message(WARNING "This compiler has no OpenMP, so the CPU kernels will use one thread")
+  endif()
+  roiops_add_instruction_set(${module} baseline 16)
+endfunction()

@@ -1,0 +1,32 @@
+#include "cpu/kernels.h"
+#include "cpu/ops.h"
+#include "cpu/parallel.h"
+
+namespace roiops::cpu {
+namespace {
+
+template <class Body>
+void for_each_row(const BoxCoding& p, int threads, Body body) {
+  with_work_type(p.dtype, [&](auto zero) {
+    parallel_ranges(p.rows, 15, threads, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) body(zero, row);
+    });
+  });
+}
+
+}  // namespace
+
+void box_iou(const BoxIou& p, int threads) {
+  parallel_ranges(p.rows, 2 + p.columns / 4.0, threads,
+                  [&](int64_t begin, int64_t end) { kernels().box_iou(p, begin, end); });
+}
+
+void encode_boxes(const BoxCoding& p, int threads) {
+  for_each_row(p, threads, [&](auto zero, int64_t row) { encode_row<decltype(zero)>(p, row); });
+}
+
+void decode_boxes(const BoxCoding& p, int threads) {
+  for_each_row(p, threads, [&](auto zero, int64_t row) { decode_row<decltype(zero)>(p, row); });
+}
+
+}  // namespace roiops::cpu

@@ -1,0 +1,55 @@
+// The vector kernels of one instruction set. simd/ is compiled once for each; everything else in this
+// folder is compiled for the baseline, plans the work and calls through this table.
+#pragma once
+
+#include "common/boxes.h"
+#include "common/pooling.h"
+
+namespace roiops::cpu {
+
+// A slab is a channel-last copy of part of a map, this many vectors deep.
+constexpr int kSlabVectors = 8;
+
+// Fewer channels than this go through slabs one vector deep.
+ROIOPS_INLINE bool fills_deep_slab(int channels, int lanes) { return channels > lanes * kSlabVectors / 2; }
+
+// RoIs that read one window of one image.
+struct Tile {
+  int level, image;
+  Window window;
+  bool in_place;  // too few reads to repay a slab, so they go to the map, a channel at a time
+  const int64_t* rois;
+  int64_t roi_count;
+};
+
+struct PoolingTask {
+  const Pooling& problem;
+  Tile tile;
+  Span channels;  // at most one slab's worth
+  void* slab;
+};
+
+// Boxes as one array per coordinate, each with room to read and write a whole vector past its end.
+template <class W>
+struct BoxColumns {
+  W *x1, *y1, *x2, *y2;
+  W* overlap;  // the largest IoU with a kept box so far
+};
+
+template <class W>
+using Sweep = void (*)(const Box<W>& kept, const BoxColumns<W>& boxes, int64_t begin, int64_t end);
+
+struct Kernels {
+  const char* name;
+  int vector_bytes;
+  // `bins` holds bins_y row spans and then bins_x column spans for each RoI.
+  void (*roi_pool_forward)(const PoolingTask& task, const Span* bins, uint32_t* argmax);
+  Sweep<float> nms_sweep_float;
+  Sweep<double> nms_sweep_double;
+  void (*box_iou)(const BoxIou& p, int64_t begin_row, int64_t end_row);
+};
+
+// The table in use: the widest that this processor runs, unless another was selected.
+const Kernels& kernels();
+
+}  // namespace roiops::cpu

@@ -1,0 +1,23 @@
+// The CPU entry points. Each uses at most `threads` threads.
+#pragma once
+
+#include "common/anchors.h"
+#include "common/nms.h"
+#include "common/pooling.h"
+
+namespace roiops::cpu {
+
+// `argmax` may be null.
+void roi_pool_forward(const Pooling& p, uint32_t* argmax, int threads);
+// Adds to the levels, which are dense and, like the gradient, in the working precision.
+void roi_pool_backward(const Pooling& p, const uint32_t* argmax, int threads);
+
+// Returns how many boxes it kept.
+int64_t nms(const Nms& p, int threads);
+
+void grid_anchors(const AnchorGrid& p, int threads);
+void box_iou(const BoxIou& p, int threads);
+void encode_boxes(const BoxCoding& p, int threads);
+void decode_boxes(const BoxCoding& p, int threads);
+
+}  // namespace roiops::cpu

@@ -1,0 +1,49 @@
+// Work sharing on the OpenMP pool that torch has already started.
+#pragma once
+
+#include <atomic>
+#include <exception>
+
+#include "common/scalar.h"
+
+namespace roiops::cpu {
+
+// How many threads `work` is worth, in units of about a nanosecond.
+inline int threads_for(double work, int threads) {
+  return static_cast<int>(clamp(work / 20000, 1.0, static_cast<double>(threads)));
+}
+
+// Hands out tasks 0 to count - 1 as threads come free. Each thread calls `make_worker` once and its result
+// for every task, so a worker can own scratch memory. An exception is rethrown on the calling thread.
+template <class MakeWorker>
+void parallel_workers(int64_t count, int threads, MakeWorker make_worker) {
+  if (threads == 1 || count <= 1) {
+    auto worker = make_worker();
+    for (int64_t task = 0; task < count; ++task) worker(task);
+    return;
+  }
+  std::atomic<int64_t> next{0};
+  std::exception_ptr failure;
+#pragma omp parallel num_threads(threads)
+  try {
+    if (int64_t task = next++; task < count) {
+      for (auto worker = make_worker(); task < count; task = next++) worker(task);
+    }
+  } catch (...) {
+#pragma omp critical(roiops_failure)
+    failure = std::current_exception();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Calls body(begin, end) on pieces of [0, count), where one item takes about `cost` nanoseconds.
+template <class Body>
+void parallel_ranges(int64_t count, double cost, int threads, Body body) {
+  const int used = threads_for(count * cost, threads);
+  const int64_t pieces = used == 1 ? 1 : lesser<int64_t>(count, 4 * used);
+  parallel_workers(pieces, used, [&] {
+    return [&](int64_t piece) { body(count * piece / pieces, count * (piece + 1) / pieces); };
+  });
+}
+
+}  // namespace roiops::cpu

@@ -1,0 +1,57 @@
+// The IoU of one box with a vector of others.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/vector.h"
+
+namespace roiops::cpu::ROIOPS_ISA {
+
+template <class W>
+ROIOPS_INLINE Box<Vector<W>> in_every_lane(const Box<W>& box) {
+  using V = Vector<W>;
+  return {splat<V>(box.x1), splat<V>(box.y1), splat<V>(box.x2), splat<V>(box.y2)};
+}
+
+template <class W>
+ROIOPS_INLINE Box<Vector<W>> load_boxes(const BoxColumns<W>& boxes, int64_t first) {
+  return {load(boxes.x1 + first), load(boxes.y1 + first), load(boxes.x2 + first), load(boxes.y2 + first)};
+}
+
+// Runs on to whole vectors at both ends: a true overlap with a further box is just as valid. Keeping to
+// one grid of vectors lets a sweep read what the last one wrote without waiting for the cache.
+template <class W>
+void nms_sweep(const Box<W>& kept, const BoxColumns<W>& columns, int64_t begin, int64_t end) {
+  if (begin >= end) return;
+  const Box<Vector<W>> box = in_every_lane(kept);
+  const BoxColumns<W> boxes = columns;
+  for (int64_t i = begin & -kLanes<W>; i < end; i += kLanes<W>) {
+    store(boxes.overlap + i, greater(load(boxes.overlap + i), iou(box, load_boxes(boxes, i))));
+  }
+}
+
+template <class W>
+void box_iou_rows(const BoxIou p, int64_t begin_row, int64_t end_row) {
+  constexpr int kBlock = 1024;
+  W x1[kBlock], y1[kBlock], x2[kBlock], y2[kBlock];
+  for (int64_t first = 0; first < p.columns; first += kBlock) {
+    const int count = static_cast<int>(lesser<int64_t>(kBlock, p.columns - first));
+    for (int i = 0; i < ceil_div(count, kLanes<W>) * kLanes<W>; ++i) {
+      const Box<W> box =
+          i < count ? proper_or_point(static_cast<const Box<W>*>(p.second)[first + i]) : Box<W>{};
+      x1[i] = box.x1, y1[i] = box.y1, x2[i] = box.x2, y2[i] = box.y2;
+    }
+    for (int64_t row = begin_row; row < end_row; ++row) {
+      const Box<Vector<W>> box = in_every_lane(proper_or_point(static_cast<const Box<W>*>(p.first)[row]));
+      W* out = static_cast<W*>(p.out) + row * p.columns + first;
+      for (int i = 0; i < count; i += kLanes<W>) {
+        store_up_to(out + i, iou(box, load_boxes<W>({x1, y1, x2, y2, nullptr}, i)), count - i);
+      }
+    }
+  }
+}
+
+inline void box_iou(const BoxIou& p, int64_t begin_row, int64_t end_row) {
+  with_work_type(p.dtype, [&](auto zero) { box_iou_rows<decltype(zero)>(p, begin_row, end_row); });
+}
+
+}  // namespace roiops::cpu::ROIOPS_ISA

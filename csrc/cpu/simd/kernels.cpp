@@ -1,0 +1,17 @@
+// Compiled once per instruction set, with ROIOPS_ISA and ROIOPS_VECTOR_BYTES set by the build.
+#include "cpu/kernels.h"
+
+#include "cpu/simd/boxes.h"
+#include "cpu/simd/roi_pool.h"
+
+#define ROIOPS_QUOTE(text) #text
+#define ROIOPS_NAME(isa) ROIOPS_QUOTE(isa)
+
+namespace roiops::cpu::ROIOPS_ISA {
+
+extern const Kernels kTable{
+    ROIOPS_NAME(ROIOPS_ISA), ROIOPS_VECTOR_BYTES, roi_pool_forward,
+    nms_sweep<float>,        nms_sweep<double>,   box_iou,
+};
+
+}  // namespace roiops::cpu::ROIOPS_ISA

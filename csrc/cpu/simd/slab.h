@@ -1,0 +1,119 @@
+// Moves elements between tensors of any strides and slabs, in which a cell is kDepth vectors of channels.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/vector.h"
+
+namespace roiops::cpu::ROIOPS_ISA {
+
+// A run of cells in a tensor.
+template <class T>
+struct Strip {
+  T* data;
+  int64_t cell_stride, channel_stride;
+  int64_t cells;
+  int channels;
+};
+
+// Calls body(cell) at every kStep cells. The last step is moved back to stay inside, and repeats some.
+template <int kStep, class Body>
+ROIOPS_INLINE void in_steps(int64_t cells, Body body) {
+  for (int64_t cell = 0; cell < cells; cell += kStep) body(greater<int64_t>(lesser(cell, cells - kStep), 0));
+}
+
+// Lanes past the strip's channels become 0.
+template <int kDepth, class T>
+void to_slab(const Strip<const T> from, Vector<Work<T>>* slab) {
+  using W = Work<T>;
+  constexpr int L = kLanes<W>;
+  if (from.channel_stride == 1) {
+    for (int64_t cell = 0; cell < from.cells; ++cell) {
+      const T* channels = from.data + cell * from.cell_stride;
+      for (int v = 0; v < kDepth; ++v) {
+        slab[cell * kDepth + v] =
+            v * L < from.channels ? load_up_to(channels + v * L, from.channels - v * L) : Vector<W>{};
+      }
+    }
+    return;
+  }
+  const bool in_blocks = from.cell_stride == 1 && from.cells >= L;
+  for (int v = 0; v < kDepth; ++v) {
+    const int present = from.channels - v * L;
+    if (in_blocks && present > 0) {
+      const T* planes = from.data + v * L * from.channel_stride;
+      in_steps<L>(from.cells, [&](int64_t cell) {
+        Vector<W> block[L];
+#pragma GCC unroll 16
+        for (int i = 0; i < L; ++i)
+          block[i] = i < present ? load(planes + i * from.channel_stride + cell) : Vector<W>{};
+        transpose<W>(block);
+#pragma GCC unroll 16
+        for (int i = 0; i < L; ++i) slab[(cell + i) * kDepth + v] = block[i];
+      });
+      continue;
+    }
+    for (int64_t cell = 0; cell < from.cells; ++cell) {
+      W lanes[L] = {};
+      for (int i = 0; i < L; ++i) {
+        if (i < present)
+          lanes[i] = widen(from.data[(v * L + i) * from.channel_stride + cell * from.cell_stride]);
+      }
+      slab[cell * kDepth + v] = load(lanes);
+    }
+  }
+}
+
+// `to` has consecutive cells. The slab must hold at least one vector's worth of cells.
+template <int kDepth, class T>
+void from_slab(const Vector<Work<T>>* slab, const Strip<T> to) {
+  using W = Work<T>;
+  constexpr int L = kLanes<W>;
+  for (int v = 0; v * L < to.channels; ++v) {
+    T* planes = to.data + v * L * to.channel_stride;
+    const int present = to.channels - v * L;
+    const auto move = [&](auto whole) {
+      in_steps<L>(to.cells, [&](int64_t cell) {
+        Vector<W> block[L];
+#pragma GCC unroll 16
+        for (int i = 0; i < L; ++i) block[i] = slab[(cell + i) * kDepth + v];
+        transpose<W>(block);
+#pragma GCC unroll 16
+        for (int i = 0; i < L; ++i) {
+          if (whole.value || i < present)
+            store_up_to(planes + i * to.channel_stride + cell, block[i], whole.value ? L : to.cells);
+        }
+      });
+    };
+    present >= L&& to.cells >= L ? move(std::true_type{}) : move(std::false_type{});
+  }
+}
+
+// Calls body(strip, first_cell) for the rows of a tile's window, joined where they follow each other in
+// memory.
+template <class T, class Body>
+ROIOPS_INLINE void for_each_strip(const PoolingTask& task, Span channels, Body body) {
+  const Level& level = task.problem.levels[task.tile.level];
+  const Window window = task.tile.window;
+  if (window.empty()) return;
+  const int64_t width = window.x.size();
+  const int rows = level.row_stride == width * level.column_stride ? ceil_div<int64_t>(128, width) : 1;
+  T* corner = plane_of<T>(level, task.tile.image, channels.begin) + window.x.begin * level.column_stride;
+  for (int y = window.y.begin; y < window.y.end; y += rows) {
+    const int64_t cells = lesser(rows, window.y.end - y) * width;
+    body(Strip<T>{corner + y * level.row_stride, level.column_stride, level.channel_stride, cells,
+                  channels.size()},
+         (y - window.y.begin) * width);
+  }
+}
+
+// Calls body(depth, channels) for the slabs that cover a task's channels.
+template <class W, class Body>
+ROIOPS_INLINE void for_each_slab(Span channels, Body body) {
+  if (fills_deep_slab(channels.size(), kLanes<W>))
+    return body(std::integral_constant<int, kSlabVectors>{}, channels);
+  for (int first = channels.begin; first < channels.end; first += kLanes<W>) {
+    body(std::integral_constant<int, 1>{}, Span{first, lesser(first + kLanes<W>, channels.end)});
+  }
+}
+
+}  // namespace roiops::cpu::ROIOPS_ISA

@@ -1,0 +1,151 @@
+// Vectors of the width that this copy is compiled for, on the vector extensions of GCC and Clang.
+//
+// Everything in this folder lives in the namespace ROIOPS_ISA and uses no function of the standard
+// library's templates: the linker would merge those with the copies made for other instruction sets.
+#pragma once
+
+#include <utility>
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#include "common/scalar.h"
+
+namespace roiops::cpu::ROIOPS_ISA {
+
+template <class E, int kCount>
+struct VectorOf {
+  typedef E type __attribute__((vector_size(kCount * sizeof(E))));
+};
+
+template <class W>
+constexpr int kLanes = ROIOPS_VECTOR_BYTES / sizeof(W);
+
+// As many elements of type E as there are lanes of W.
+template <class E, class W>
+using Lanes = typename VectorOf<E, kLanes<W>>::type;
+
+template <class W>
+using Vector = Lanes<W, W>;
+
+// Integers as wide as W: what a comparison gives and a selection takes.
+template <class W>
+using Integer = std::conditional_t<sizeof(W) == 8, int64_t, int32_t>;
+
+template <class V, class E>
+ROIOPS_INLINE V splat(E value) {
+  return value - V{};  // subtracting zero keeps the sign of -0
+}
+
+template <class V>
+ROIOPS_INLINE V load_bits(const void* from) {
+  V value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+// One vector of elements, widened to the working precision.
+template <class T>
+ROIOPS_INLINE Vector<Work<T>> load(const T* from) {
+  using V = Vector<Work<T>>;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return (V)(__builtin_convertvector(load_bits<Lanes<uint16_t, float>>(from), Lanes<uint32_t, float>)
+               << 16);
+  } else if constexpr (std::is_same_v<T, Half>) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtph_ps(0xffff, load_bits<__m256i>(from));
+#elif defined(__F16C__)
+    return _mm256_cvtph_ps(load_bits<__m128i>(from));
+#else
+    float lanes[kLanes<float>];
+    for (int i = 0; i < kLanes<float>; ++i) lanes[i] = widen(from[i]);
+    return load_bits<V>(lanes);
+#endif
+  } else {
+    return load_bits<V>(from);
+  }
+}
+
+template <class T>
+ROIOPS_INLINE void store(T* to, Vector<Work<T>> value) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    using Bits = Lanes<uint32_t, float>;
+    const Bits bits = (Bits)value;
+    const Bits rounded = value != value ? splat<Bits>(0x7fc0u) : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    const auto packed = __builtin_convertvector(rounded, Lanes<uint16_t, float>);
+    memcpy(to, &packed, sizeof packed);
+  } else if constexpr (std::is_same_v<T, Half>) {
+#if defined(__AVX512F__)
+    const __m256i packed = _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__F16C__)
+    const __m128i packed = _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#else
+    Half packed[kLanes<float>];
+    for (int i = 0; i < kLanes<float>; ++i) packed[i] = narrow<Half>(value[i]);
+#endif
+    memcpy(to, &packed, sizeof packed);
+  } else {
+    memcpy(to, &value, sizeof value);
+  }
+}
+
+// As `load` and `store`, but touching at most `count` elements. Missing lanes read as 0.
+template <class T>
+ROIOPS_INLINE Vector<Work<T>> load_up_to(const T* from, int64_t count) {
+  if (count >= kLanes<Work<T>>) return load(from);
+  T padded[kLanes<Work<T>>] = {};
+  for (int i = 0; i < kLanes<Work<T>>; ++i) {
+    if (i < count) padded[i] = from[i];
+  }
+  return load(padded);
+}
+
+template <class T>
+ROIOPS_INLINE void store_up_to(T* to, Vector<Work<T>> value, int64_t count) {
+  if (count >= kLanes<Work<T>>) return store(to, value);
+  T padded[kLanes<Work<T>>];
+  store(padded, value);
+  for (int i = 0; i < kLanes<Work<T>>; ++i) {
+    if (i < count) to[i] = padded[i];
+  }
+}
+
+// Cuts a and b into groups of kGroup lanes, and interleaves the lower (or upper) halves of each group in
+// runs of kRun lanes.
+template <class W, int kGroup, int kRun, bool kUpper, int... kLane>
+ROIOPS_INLINE Vector<W> interleave(Vector<W> a, Vector<W> b, std::integer_sequence<int, kLane...>) {
+#define ROIOPS_SOURCE_LANE                                                              \
+  (kLane / kRun % 2 * kLanes<W> + kLane / kGroup * kGroup + (kUpper ? kGroup / 2 : 0) + \
+   kLane % kGroup / (2 * kRun) * kRun + kLane % kRun)
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, ROIOPS_SOURCE_LANE...);
+#else
+  return __builtin_shuffle(a, b, Lanes<Integer<W>, W>{ROIOPS_SOURCE_LANE...});
+#endif
+#undef ROIOPS_SOURCE_LANE
+}
+
+template <class W, int kGroup, int kRun, int kDistance>
+ROIOPS_INLINE void interleave_rows(Vector<W> (&rows)[kLanes<W>]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes<W>>{};
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes<W>; ++i) {
+    if (i & kDistance) continue;
+    const Vector<W> a = rows[i], b = rows[i | kDistance];
+    rows[i] = interleave<W, kGroup, kRun, false>(a, b, lanes);
+    rows[i | kDistance] = interleave<W, kGroup, kRun, true>(a, b, lanes);
+  }
+}
+
+// First within each 16 bytes, where shuffles are cheapest, then between them.
+template <class W>
+ROIOPS_INLINE void transpose(Vector<W> (&rows)[kLanes<W>]) {
+  constexpr int kBlock = 16 / sizeof(W);
+  if constexpr (kBlock == 4) interleave_rows<W, kBlock, 1, 2>(rows);
+  interleave_rows<W, kBlock, 1, 1>(rows);
+  if constexpr (kLanes<W> >= 2 * kBlock) interleave_rows<W, 2 * kBlock, kBlock, kBlock>(rows);
+  if constexpr (kLanes<W> >= 4 * kBlock) interleave_rows<W, 4 * kBlock, 2 * kBlock, 2 * kBlock>(rows);
+}
+
+}  // namespace roiops::cpu::ROIOPS_ISA

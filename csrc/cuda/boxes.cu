@@ -1,0 +1,71 @@
+#include "cuda/launch.cuh"
+
+namespace roiops::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class W>
+struct alignas(16) AlignedBox {
+  Box<W> box;
+};
+
+template <class W>
+struct IouTile {
+  AlignedBox<W> first[kThreads], second[kThreads];
+};
+
+// A block takes a tile of the matrix, with its boxes in shared memory. The tile is as wide as the matrix
+// where that is narrow, so consecutive threads write consecutive elements whatever the shape.
+template <class W>
+__global__ void __launch_bounds__(kThreads)
+    box_iou_forward(const BoxIou p, const int tile_rows, const int tile_columns) {
+  ROIOPS_SHARED(IouTile<W>, tile);
+  const unsigned across = static_cast<unsigned>(ceil_div<int64_t>(p.columns, tile_columns));
+  const int64_t top = int64_t{blockIdx.x / across} * tile_rows,
+                left = int64_t{blockIdx.x % across} * tile_columns;
+  const unsigned rows = static_cast<unsigned>(lesser<int64_t>(tile_rows, p.rows - top));
+  const unsigned columns = static_cast<unsigned>(lesser<int64_t>(tile_columns, p.columns - left));
+  const unsigned i = threadIdx.x;
+  if (i < rows) tile.first[i].box = proper_or_point(static_cast<const Box<W>*>(p.first)[top + i]);
+  if (i < columns) tile.second[i].box = proper_or_point(static_cast<const Box<W>*>(p.second)[left + i]);
+  __syncthreads();
+  const unsigned rows_at_once = kThreads / columns;
+  if (i >= rows_at_once * columns) return;
+  const Box<W> mine = tile.second[i % columns].box;
+  for (unsigned row = i / columns; row < rows; row += rows_at_once) {
+    static_cast<W*>(p.out)[(top + row) * p.columns + left + i % columns] = iou(tile.first[row].box, mine);
+  }
+}
+
+template <class W>
+__global__ void __launch_bounds__(kThreads) encode_boxes_forward(const BoxCoding p) {
+  if (flat_thread() < p.rows) encode_row<W>(p, flat_thread());
+}
+
+template <class W>
+__global__ void __launch_bounds__(kThreads) decode_boxes_forward(const BoxCoding p) {
+  if (flat_thread() < p.rows) decode_row<W>(p, flat_thread());
+}
+
+}  // namespace
+
+void box_iou(const BoxIou& p, Stream stream) {
+  const int columns = static_cast<int>(clamp<int64_t>(p.columns, 1, kThreads));
+  const int rows = lesser(16 * (kThreads / columns), kThreads);
+  launch(p.dtype == DType::kFloat64 ? box_iou_forward<double> : box_iou_forward<float>,
+         ceil_div<int64_t>(p.rows, rows) * ceil_div<int64_t>(p.columns, columns), kThreads, stream, p, rows,
+         columns);
+}
+
+void encode_boxes(const BoxCoding& p, Stream stream) {
+  launch(p.dtype == DType::kFloat64 ? encode_boxes_forward<double> : encode_boxes_forward<float>,
+         ceil_div<int64_t>(p.rows, kThreads), kThreads, stream, p);
+}
+
+void decode_boxes(const BoxCoding& p, Stream stream) {
+  launch(p.dtype == DType::kFloat64 ? decode_boxes_forward<double> : decode_boxes_forward<float>,
+         ceil_div<int64_t>(p.rows, kThreads), kThreads, stream, p);
+}
+
+}  // namespace roiops::cuda

@@ -1,0 +1,33 @@
+// The CUDA entry points. Each queues its kernels on `stream`, on the thread's current device, and returns
+// without waiting for them.
+#pragma once
+
+#include "common/anchors.h"
+#include "common/nms.h"
+#include "common/pooling.h"
+
+namespace roiops::cuda {
+
+using Stream = void*;
+
+// How a pooling op's backward pass sums.
+enum class Sum : int {
+  kAtomic,  // adds to zeroed, channel-last levels in the working precision
+  kOwned,   // writes every element of levels of any strides, in a fixed order
+};
+
+// `argmax` may be null.
+void roi_pool_forward(const Pooling& p, uint32_t* argmax, Stream stream);
+void roi_pool_backward(const Pooling& p, const uint32_t* argmax, Sum sum, Stream stream);
+
+// NMS takes two steps, with a stable sort of the keys between them that gives `order`.
+void nms_rank_keys(DType dtype, const void* scores, int64_t count, void* keys, Stream stream);
+size_t nms_scratch_bytes();
+void nms(const Nms& p, const int64_t* order, void* scratch, int64_t* kept, Stream stream);
+
+void grid_anchors(const AnchorGrid& p, Stream stream);
+void box_iou(const BoxIou& p, Stream stream);
+void encode_boxes(const BoxCoding& p, Stream stream);
+void decode_boxes(const BoxCoding& p, Stream stream);
+
+}  // namespace roiops::cuda

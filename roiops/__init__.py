@@ -1,0 +1,24 @@
+"""Fast, exact RoI pooling, anchor and NMS ops for PyTorch. See docs/ops.md for their conventions."""
+
+from pkgutil import extend_path
+
+# In a checkout this folder hides the installed package, which is the one that holds the compiled core.
+__path__ = extend_path(__path__, __name__)
+
+from roiops._anchors import AnchorGenerator, base_anchors, grid_anchors
+from roiops._boxes import box_iou, decode_boxes, encode_boxes
+from roiops._nms import batched_nms, nms
+from roiops._roi_pool import RoIPool, roi_pool
+
+__all__ = [
+    "AnchorGenerator",
+    "RoIPool",
+    "base_anchors",
+    "batched_nms",
+    "box_iou",
+    "decode_boxes",
+    "encode_boxes",
+    "grid_anchors",
+    "nms",
+    "roi_pool",
+]

@@ -1,0 +1,197 @@
+"""Anchors: the base boxes of one cell, and their copies over a feature map."""
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from roiops import _checks, _native
+from roiops._arguments import float_pair, int_pair
+from roiops._library import register
+from roiops._native import address, dense
+
+_CAFFE_CELL = 16
+
+
+def base_anchors(
+    sizes: Sequence[float], aspect_ratios: Sequence[float], convention: str = "torchvision"
+) -> Tensor:
+    """One float32 anchor for each size and ratio (height over width), as `[A, 4]` on the CPU.
+
+    Args:
+        convention: `"torchvision"` is ratio-major, centred on 0, with corners rounded half to even.
+            `"detectron2"` is size-major, centred on 0 and not rounded. `"caffe"` is the paper's: ratio-major,
+            grown from a 16 px cell with inclusive corners, with sides rounded before scaling.
+    """
+    dtype = torch.float32 if convention == "torchvision" else torch.float64
+    size = torch.tensor(_positives("sizes", sizes), dtype=dtype, device="cpu")
+    ratio = torch.tensor(_positives("aspect_ratios", aspect_ratios), dtype=dtype, device="cpu")
+    centre = 0.0
+    if convention == "torchvision":
+        stretch = ratio.sqrt()[:, None]
+        reach_x, reach_y = (1 / stretch * size / 2).round(), (stretch * size / 2).round()
+    elif convention == "detectron2":
+        reach_x = (size[:, None] ** 2 / ratio).sqrt() / 2
+        reach_y = reach_x * ratio
+    elif convention == "caffe":
+        width = (_CAFFE_CELL**2 / ratio).sqrt().round()
+        height = (width * ratio).round()
+        reach_x, reach_y = ((side[:, None] * size / _CAFFE_CELL - 1) / 2 for side in (width, height))
+        centre = (_CAFFE_CELL - 1) / 2
+    else:
+        raise ValueError(f"convention must be 'torchvision', 'detectron2' or 'caffe', got {convention!r}")
+    return (torch.stack([-reach_x, -reach_y, reach_x, reach_y], dim=-1).reshape(-1, 4) + centre).float()
+
+
+def grid_anchors(
+    base: Tensor,
+    grid_size: int | tuple[int, int] | list[int],
+    stride: float | int | tuple[float, float] | tuple[int, int],
+    offset: float = 0.0,
+) -> Tensor:
+    """Copy `base`, which is `[A, 4]`, to every cell of a grid.
+
+    Args:
+        grid_size: `(height, width)` in cells.
+        stride: pixels from cell to cell, as one number or `(down, across)`.
+        offset: where in a cell the anchors' origin lies, as a fraction of the stride. 0.5 is its centre.
+
+    Returns:
+        `[height * width * A, 4]` float32 on the device of `base`, by row, then column, then base anchor.
+    """
+    if not torch.jit.is_scripting():
+        _checks.require_tensor("base", base)
+        _checks.require_pair("grid_size", grid_size, whole=True)
+        _checks.require_pair("stride", stride, whole=False)
+        _checks.require_number("offset", offset)
+    return torch.ops.roiops.grid_anchors.default(base, int_pair(grid_size), float_pair(stride), offset)
+
+
+class AnchorGenerator(nn.Module):
+    """Anchors for one feature map or for a pyramid. They are float32 whatever the module is cast to.
+
+    Args:
+        sizes: for one level, its sizes. For several, a size or a list of sizes for each.
+        aspect_ratios: one list for all levels, or a list for each.
+        strides: each level's stride in pixels. A plain number means one level.
+        offset: as for `grid_anchors`.
+        convention: as for `base_anchors`.
+
+    Attributes:
+        num_anchors: the anchors per cell on each level.
+    """
+
+    base: Tensor
+
+    def __init__(
+        self,
+        sizes: Sequence[float] | Sequence[Sequence[float]],
+        aspect_ratios: Sequence[float] | Sequence[Sequence[float]],
+        strides: float | Sequence[float],
+        offset: float = 0.0,
+        convention: str = "torchvision",
+    ) -> None:
+        super().__init__()
+        self.strides = _positives("strides", strides)
+        _checks.require_number("offset", offset)
+        self.offset = float(offset)
+        levels = len(self.strides)
+        level_sizes = _per_level("sizes", sizes, levels, flat_is_shared=levels == 1)
+        level_ratios = _per_level("aspect_ratios", aspect_ratios, levels, flat_is_shared=True)
+        bases = [base_anchors(*pair, convention) for pair in zip(level_sizes, level_ratios, strict=True)]
+        self.num_anchors = [len(base) for base in bases]
+        self._exact: list[list[float]] = torch.cat(bases).tolist()
+        self.register_buffer("base", torch.tensor(self._exact, dtype=torch.float32), persistent=False)
+
+    def forward(self, features: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
+        """`[H * W * A, 4]` anchors for a `[..., H, W]` map, or a list of them for a list of maps."""
+        if isinstance(features, Tensor):
+            return self._anchors([features])[0]
+        return self._anchors(features)
+
+    def _anchors(self, features: list[Tensor]) -> list[Tensor]:
+        if len(features) != len(self.strides):
+            raise ValueError(
+                f"features must be {len(self.strides)} maps, one for each stride, got {len(features)}"
+            )
+        anchors = []
+        for level, base in enumerate(self.base.split(self.num_anchors)):
+            feature = features[level]
+            if not torch.jit.is_scripting():
+                _checks.require_tensor("each of features", feature)
+            size = (feature.shape[-2], feature.shape[-1])
+            anchors.append(grid_anchors(base.to(feature.device), size, self.strides[level], self.offset))
+        return anchors
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "AnchorGenerator":
+        super()._apply(fn, recurse)  # follow the module to its device, but undo any cast
+        self.base = torch.tensor(self._exact, dtype=torch.float32, device=self.base.device)
+        return self
+
+    def extra_repr(self) -> str:
+        return f"strides={self.strides}, num_anchors={self.num_anchors}, offset={self.offset}"
+
+
+def _as_list(name: str, values: Any) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, Real):
+        return [values]
+    if isinstance(values, str) or not isinstance(values, Sequence):
+        raise TypeError(f"{name} must be a list of numbers, got {values!r}")
+    return list(values)
+
+
+def _positives(name: str, values: Any) -> list[float]:
+    numbers = _as_list(name, values)
+    _checks.require_numbers(name, numbers)
+    if not numbers:
+        raise ValueError(f"{name} must hold at least one number, got none")
+    _checks.check_positive(name, numbers)
+    return [float(number) for number in numbers]
+
+
+def _per_level(name: str, values: Any, levels: int, flat_is_shared: bool) -> list[Any]:
+    entries = _as_list(name, values)
+    if flat_is_shared and all(isinstance(entry, Real) for entry in entries):
+        return [entries] * levels
+    if len(entries) != levels:
+        raise ValueError(f"{name} must have an entry for each of the {levels} strides, got {len(entries)}")
+    return entries
+
+
+def _fake_grid_anchors(
+    base: Tensor, grid_size: Sequence[int], stride: Sequence[float], offset: float
+) -> Tensor:
+    _checks.check_boxes("base", base)
+    for name, pair in (("grid_size", grid_size), ("stride", stride)):
+        if len(pair) != 2:
+            raise ValueError(f"{name} must be (height, width), got {pair}")
+    return base.new_empty((grid_size[0] * grid_size[1] * base.shape[0], 4), dtype=torch.float32)
+
+
+def _grid_anchors(base: Tensor, grid_size: Sequence[int], stride: Sequence[float], offset: float) -> Tensor:
+    if any(side < 0 for side in grid_size):
+        raise ValueError(f"grid_size must not be negative, got {grid_size}")
+    _checks.check_at_most(
+        "grid_size times the base anchors", math.prod(grid_size) * (base.numel() // 4), _checks.MAX_BOXES
+    )
+    _checks.check_positive("stride", stride)
+    if not math.isfinite(offset):
+        raise ValueError(f"offset must be finite, got {offset}")
+    out = _fake_grid_anchors(base, grid_size, stride, offset)
+    if out.numel():
+        base = dense(base, torch.float32)
+        _native.run(
+            "grid_anchors", out, address(base), base.shape[0], *grid_size, *stride, offset, address(out)
+        )
+    return out
+
+
+register(
+    "grid_anchors(Tensor base, SymInt[2] grid_size, float[] stride, float offset) -> Tensor",
+    _grid_anchors,
+    _fake_grid_anchors,
+)

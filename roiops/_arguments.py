@@ -1,0 +1,54 @@
+"""Brings the forms that the public functions accept to the one form that each op takes.
+
+TorchScript compiles these, which is why they tell types apart as they do.
+"""
+
+import torch
+from torch import Tensor
+
+from roiops import _checks
+
+
+def int_pair(value: int | tuple[int, int] | list[int]) -> list[int]:
+    if isinstance(value, tuple):
+        return [value[0], value[1]]
+    if isinstance(value, list):
+        return value
+    return [value, value]
+
+
+def float_pair(value: float | int | tuple[float, float] | tuple[int, int]) -> list[float]:
+    if not torch.jit.is_scripting():
+        return list(value) if isinstance(value, (tuple, list)) else [value, value]
+    if isinstance(value, int):
+        return [float(value), float(value)]
+    if isinstance(value, float):
+        return [value, value]
+    if torch.jit.isinstance(value, tuple[int, int]):
+        return [float(value[0]), float(value[1])]
+    return [value[0], value[1]]
+
+
+def as_rois(boxes: Tensor | list[Tensor], features: Tensor) -> Tensor:
+    """`boxes` as `[K, 5]`, numbering the images of a list."""
+    if isinstance(boxes, Tensor):
+        return boxes
+    if not torch.jit.is_scripting():
+        _check_box_list(boxes, features)
+    # The boxes' own dtype may be too narrow to hold an image index.
+    dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
+    rois = [torch.constant_pad_nd(part.detach().to(dtype), [1, 0], image) for image, part in enumerate(boxes)]
+    return torch.cat(rois) if len(rois) > 0 else features.new_empty([0, 5], dtype=dtype)
+
+
+def _check_box_list(boxes: list[Tensor], features: Tensor) -> None:
+    if not isinstance(boxes, (list, tuple)):
+        raise TypeError(
+            f"boxes must be a [K, 5] tensor or a list of [L, 4] tensors, got {type(boxes).__name__}"
+        )
+    if features.dim() == 4 and len(boxes) > features.shape[0]:
+        raise IndexError(f"boxes must list at most the batch's {features.shape[0]} images, got {len(boxes)}")
+    for image, part in enumerate(boxes):
+        _checks.require_tensor(f"boxes[{image}]", part)
+        _checks.check_boxes(f"boxes[{image}]", part)
+        _checks.check_beside(f"boxes[{image}]", part, "the features", features)

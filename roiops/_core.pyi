@@ -1,0 +1,79 @@
+"""The compiled core (csrc/bindings.cpp). Addresses are integers, and nothing here checks them."""
+
+from collections.abc import Sequence
+from typing import TypeAlias, type_check_only
+
+# Data, shape, strides, scale, least area.
+_Level: TypeAlias = tuple[int, Sequence[int], Sequence[int], float, float]
+# Levels, dtype, RoIs, their count, bins down and across, pooled values.
+_Pooling: TypeAlias = tuple[Sequence[_Level], int, int, int, int, int, int]
+# Box dtype, score dtype, boxes, scores, classes, count, threshold, most to keep, output.
+_Nms: TypeAlias = tuple[int, int, int, int, int, int, float, int, int]
+
+@type_check_only
+class _Device:
+    """`queue` is a thread count on the CPU and a stream on CUDA."""
+
+    def roi_pool_forward(self, problem: _Pooling, argmax: int, queue: int, /) -> None: ...
+    def grid_anchors(
+        self,
+        base: int,
+        count: int,
+        rows: int,
+        columns: int,
+        stride_y: float,
+        stride_x: float,
+        offset: float,
+        out: int,
+        queue: int,
+        /,
+    ) -> None: ...
+    def box_iou(
+        self, dtype: int, first: int, second: int, rows: int, columns: int, out: int, queue: int, /
+    ) -> None: ...
+    def encode_boxes(
+        self,
+        dtype: int,
+        boxes: int,
+        anchors: int,
+        rows: int,
+        per_anchor: int,
+        weights: Sequence[float],
+        out: int,
+        queue: int,
+        /,
+    ) -> None: ...
+    def decode_boxes(
+        self,
+        dtype: int,
+        deltas: int,
+        anchors: int,
+        rows: int,
+        per_anchor: int,
+        weights: Sequence[float],
+        out: int,
+        queue: int,
+        /,
+    ) -> None: ...
+
+@type_check_only
+class _Cpu(_Device):
+    def roi_pool_backward(self, problem: _Pooling, argmax: int, threads: int, /) -> None: ...
+    def nms(self, problem: _Nms, threads: int, /) -> int: ...
+    def prefer_huge_pages(self, data: int, size: int, /) -> None: ...
+    def instruction_sets(self) -> list[str]: ...
+    def instruction_set(self) -> str: ...
+    def select_instruction_set(self, name: str, /) -> None: ...
+
+@type_check_only
+class _Cuda(_Device):
+    version: str
+    architectures: str
+    nms_scratch_bytes: int
+    def roi_pool_backward(self, problem: _Pooling, argmax: int, owned: bool, stream: int, /) -> None: ...
+    def nms_rank_keys(self, dtype: int, scores: int, count: int, keys: int, stream: int, /) -> None: ...
+    def nms(self, problem: _Nms, order: int, scratch: int, kept: int, stream: int, /) -> None: ...
+
+max_levels: int
+cpu: _Cpu
+cuda: _Cuda | None

@@ -1,0 +1,74 @@
+"""The step from tensors to the compiled core: addresses, dtype tags, devices, streams and threads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch  # before the core, so that both use torch's OpenMP pool
+from torch import Tensor
+
+try:
+    import roiops._core as core
+except ModuleNotFoundError as error:
+    raise ImportError("roiops is not built for this Python: run `pip install .` in its checkout") from error
+
+DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
+_HUGE_BYTES = 4 << 20
+
+
+def work_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The precision of geometry and sums for input of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor` as contiguous `dtype`, copied only if need be. Keep it alive while the core has its address."""
+    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
+
+
+def address(tensor: Tensor | None) -> int:
+    if tensor is None:
+        return 0
+    if tensor.untyped_storage().data_ptr() == 0 and tensor.numel() > 0:
+        raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: its storage was freed")
+    return tensor.data_ptr()
+
+
+def output(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    memory_format: torch.memory_format = torch.contiguous_format,
+) -> Tensor:
+    """An uninitialised tensor that is about to be written in full."""
+    tensor = torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format)
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_BYTES:
+        core.cpu.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def uses_cuda(tensor: Tensor) -> bool:
+    """Whether the CUDA kernels serve `tensor`. Raises if none can."""
+    if tensor.is_cpu:
+        return False
+    if not tensor.is_cuda:
+        raise ValueError(f"roiops needs tensors on the CPU or on CUDA, got one on {tensor.device}")
+    if core.cuda is None or torch.version.hip:
+        raise RuntimeError(
+            "got a CUDA tensor, but roiops was built for the CPU alone. Put NVIDIA's nvcc on PATH and run "
+            "`ROIOPS_CUDA=1 pip install --force-reinstall --no-deps --no-cache-dir .` in its checkout"
+        )
+    return True
+
+
+def run_cuda(kernel: str, device: torch.device, arguments: Sequence[Any]) -> None:
+    # The core's CUDA runtime follows the thread's context. torch's guard sets and restores it; unlike
+    # cudaSetDevice, it creates no context on the device that it returns to.
+    with torch.cuda.device(device):
+        getattr(core.cuda, kernel)(*arguments, torch._C._cuda_getCurrentRawStream(device.index))
+
+
+def run(kernel: str, where: Tensor, *arguments: Any) -> Any:
+    """Call `kernel` on the device of `where`, with torch's current stream or thread count."""
+    if uses_cuda(where):
+        return run_cuda(kernel, where.device, arguments)
+    return getattr(core.cpu, kernel)(*arguments, torch.get_num_threads())

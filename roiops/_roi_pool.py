@@ -1,0 +1,172 @@
+"""RoI max pooling, as in Fast R-CNN."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from roiops import _checks, _native, _pooling
+from roiops._arguments import as_rois, int_pair
+from roiops._library import register
+from roiops._pooling import Layout, Pyramid
+
+torch.fx.wrap("as_rois")
+
+
+def roi_pool(
+    input: Tensor,
+    boxes: Tensor | list[Tensor],
+    output_size: int | tuple[int, int] | list[int],
+    spatial_scale: float = 1.0,
+) -> Tensor:
+    """Cut each box into bins of whole cells, and take each bin's maximum.
+
+    Args:
+        input: `[N, C, H, W]` features.
+        boxes: `[K, 5]` as `(image, x1, y1, x2, y2)`, or a list with one `[L, 4]` tensor per image.
+        output_size: the bins, as one number or `(height, width)`.
+        spatial_scale: cells per unit of box coordinates: 1 / 16 for a map at stride 16.
+
+    Returns:
+        `[K, C, height, width]`, contiguous, in the dtype of `input`. A bin off the map is 0.
+    """
+    if not torch.jit.is_scripting():
+        _checks.require_tensor("input", input)
+        _checks.require_pair("output_size", output_size, whole=True)
+        _checks.require_number("spatial_scale", spatial_scale)
+    return torch.ops.roiops.roi_pool.default(
+        input, as_rois(boxes, input), int_pair(output_size), spatial_scale
+    )
+
+
+class RoIPool(nn.Module):
+    """`roi_pool` as a module."""
+
+    def __init__(self, output_size: int | tuple[int, int] | list[int], spatial_scale: float) -> None:
+        super().__init__()
+        self.output_size = output_size
+        self.spatial_scale = spatial_scale
+
+    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
+        return roi_pool(input, rois, self.output_size, float(self.spatial_scale))
+
+    def extra_repr(self) -> str:
+        return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
+
+
+def _roi_pool(input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float) -> Tensor:
+    pyramid = Pyramid([spatial_scale], [0.0])
+    out = _pooling.checked_output([input], rois, output_size, pyramid)
+    return _pooling.forward("roi_pool_forward", [input], rois, pyramid, out, 0)
+
+
+def _fake_roi_pool(input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float) -> Tensor:
+    return input.new_empty(_pooling.output_shape([input], rois, output_size, Pyramid([spatial_scale], [0.0])))
+
+
+def _argmax_shape(pooled: Sequence[int]) -> tuple[int, int, int, int]:
+    """The argmax has channels last. It holds unsigned cell numbers, and -1 for an empty bin."""
+    return pooled[0], pooled[2], pooled[3], pooled[1]
+
+
+def _with_argmax(
+    features: list[Tensor], rois: Tensor, output_size: Sequence[int], *levels: Any
+) -> tuple[Tensor, Tensor]:
+    pyramid = Pyramid(*levels)
+    out = _pooling.checked_output(features, rois, output_size, pyramid)
+    argmax = _native.output(_argmax_shape(out.shape), torch.int32, out.device)
+    return _pooling.forward("roi_pool_forward", features, rois, pyramid, out, _native.address(argmax)), argmax
+
+
+def _fake_with_argmax(
+    features: list[Tensor], rois: Tensor, output_size: Sequence[int], *levels: Any
+) -> tuple[Tensor, Tensor]:
+    shape = _pooling.output_shape(features, rois, output_size, Pyramid(*levels))
+    return features[0].new_empty(shape), rois.new_empty(_argmax_shape(shape), dtype=torch.int32)
+
+
+def _backward(
+    grad: Tensor, rois: Tensor, argmax: Tensor, sizes: Sequence[int], channels_last: bool, *levels: Any
+) -> list[Tensor]:
+    if grad.dim() != 4 or argmax.shape != _argmax_shape(grad.shape) or argmax.dtype != torch.int32:
+        raise ValueError(
+            "argmax must be int32 [K, height, width, C] for a grad of [K, C, height, width], "
+            f"got {argmax.dtype} {list(argmax.shape)} for {list(grad.shape)}"
+        )
+    _checks.check_beside("argmax", argmax, "grad", grad)
+    argmax = argmax.contiguous()
+    layout = Layout(sizes, channels_last)
+    return _pooling.backward(
+        "roi_pool_backward", grad, rois, layout, Pyramid(*levels), _native.address(argmax)
+    )
+
+
+def _fake_backward(
+    grad: Tensor, rois: Tensor, argmax: Tensor, sizes: Sequence[int], channels_last: bool, *levels: Any
+) -> list[Tensor]:
+    return _pooling.fake_gradients(grad, rois, Layout(sizes, channels_last), Pyramid(*levels))
+
+
+class _MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rois: Tensor, output_size: Sequence[int], pyramid: Pyramid, *features: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        out, argmax = torch.ops.roiops.roi_pool_with_argmax.default(features, rois, output_size, *pyramid)
+        ctx.save_for_backward(rois, argmax)
+        ctx.mark_non_differentiable(argmax)
+        ctx.set_materialize_grads(False)  # or autograd would make an argmax-sized gradient of zeros
+        ctx.layout, ctx.pyramid = Layout.of(features), pyramid
+        return out, argmax
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        levels = torch.ops.roiops.roi_pool_backward.default(
+            grad, *ctx.saved_tensors, *ctx.layout, *ctx.pyramid
+        )
+        return None, None, None, *levels
+
+
+class _MaxPoolBackward(torch.autograd.Function):
+    """The backward pass sends each bin to its winner, so its own backward pass reads each winner."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, rois: Tensor, argmax: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(rois, argmax)
+        ctx.unused = (None,) * (2 + len(rest))
+        return tuple(torch.ops.roiops.roi_pool_backward.default(grad, rois, argmax, *rest))
+
+    @staticmethod
+    def backward(ctx: Any, *levels: Tensor) -> tuple[Tensor | None, ...]:
+        rois, argmax = ctx.saved_tensors
+        maps = torch.cat([level.flatten(2) for level in levels], dim=2)
+        winners = argmax.permute(0, 3, 1, 2)
+        images = rois[:, 0].long()[:, None, None, None]
+        channels = torch.arange(maps.shape[1], device=maps.device)[:, None, None]
+        cells = torch.where(winners == -1, 0, winners.long() % 2**32)
+        return torch.where(winners == -1, 0, maps[images, channels, cells]), *ctx.unused
+
+
+register(
+    "roi_pool(Tensor input, Tensor rois, int[2] output_size, float spatial_scale) -> Tensor",
+    _roi_pool,
+    _fake_roi_pool,
+    lambda input, rois, size, scale: _MaxPool.apply(rois, size, Pyramid([scale], [0.0]), input)[0],
+)
+register(
+    "roi_pool_with_argmax(Tensor[] features, Tensor rois, int[2] output_size, float[] scales,"
+    " float[] min_areas) -> (Tensor, Tensor)",
+    _with_argmax,
+    _fake_with_argmax,
+    lambda features, rois, size, *levels: _MaxPool.apply(rois, size, Pyramid(*levels), *features),
+)
+register(
+    "roi_pool_backward(Tensor grad, Tensor rois, Tensor argmax, SymInt[] sizes, bool channels_last,"
+    " float[] scales, float[] min_areas) -> Tensor[]",
+    _backward,
+    _fake_backward,
+    lambda *arguments: list(_MaxPoolBackward.apply(*arguments)),
+)

@@ -1,0 +1,129 @@
+"""Each op in plain PyTorch: slow, short and independent of the kernels, to test them against.
+
+They take the arguments of their namesakes, check none of them, and take RoIs as `[K, 5]` only.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import torch
+from torch import Tensor
+
+
+def _work(*tensors: Tensor) -> torch.dtype:
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
+def _pair(value: float | Sequence[float]) -> Sequence[float]:
+    return value if isinstance(value, Sequence) else (value, value)
+
+
+def _round_away(value: float) -> int:
+    whole = math.floor(abs(Fraction(value)) + Fraction(1, 2))
+    return -whole if value < 0 else whole
+
+
+def _pool_bins(low: float, high: float, bins: int, size: int) -> list[slice]:
+    start = _round_away(low)
+    extent = max(_round_away(high) - start + 1, 1)
+    edges = [(start + i * extent // bins, start - (-(i + 1) * extent // bins)) for i in range(bins)]
+    return [slice(min(max(begin, 0), size), min(max(end, 0), size)) for begin, end in edges]
+
+
+def _maximum(cells: Tensor) -> Tensor:
+    """Over `[C, n]`: the first maximum, or the last NaN, as max_pool2d chooses."""
+    if cells.shape[1] == 0:
+        return cells.sum(dim=1)
+    last_nan = cells.shape[1] - 1 - cells.isnan().flip(1).byte().argmax(dim=1)
+    winner = torch.where(cells.isnan().any(dim=1), last_nan, cells.argmax(dim=1))
+    return cells.gather(1, winner[:, None])[:, 0]
+
+
+def roi_pool(
+    input: Tensor, boxes: Tensor, output_size: int | Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
+    bins_y, bins_x = map(int, _pair(output_size))
+    features, rois = input.to(_work(input)), boxes.detach().to(_work(input))
+    shape = (input.shape[1], bins_y, bins_x)
+    rows = [features[:0].sum() + features.new_empty((0, *shape))]  # keeps the graph when no RoI does
+    for image, corners in zip(rois[:, 0].tolist(), (rois[:, 1:] * spatial_scale).tolist(), strict=True):
+        if not all(map(math.isfinite, corners)):
+            rows.append(features.new_full((1, *shape), math.nan))
+            continue
+        x1, y1, x2, y2 = corners
+        plane = features[int(image)]
+        maxima = [
+            _maximum(plane[:, down, across].flatten(1))
+            for down in _pool_bins(y1, y2, bins_y, input.shape[2])
+            for across in _pool_bins(x1, x2, bins_x, input.shape[3])
+        ]
+        rows.append(torch.stack(maxima, dim=1).reshape(1, *shape))
+    return torch.cat(rows).to(input.dtype)
+
+
+def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    dtype = _work(boxes1, boxes2)
+    first, second = boxes1.to(dtype)[:, None], boxes2.to(dtype)[None]
+    sides = [boxes[..., 2:] - boxes[..., :2] for boxes in (first, second)]
+    areas = [side.prod(dim=-1) for side in sides]
+    proper = [(side > 0).all(dim=-1) & area.isfinite() for side, area in zip(sides, areas, strict=True)]
+    overlap = torch.minimum(first[..., 2:], second[..., 2:]) - torch.maximum(first[..., :2], second[..., :2])
+    shared = overlap.clamp(min=0).prod(dim=-1)
+    return torch.where(proper[0] & proper[1] & (shared > 0), shared / (areas[0] + areas[1] - shared), 0)
+
+
+def batched_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, max_output: int | None = None
+) -> Tensor:
+    values = scores.tolist()
+    ranked = sorted(range(len(values)), key=lambda i: (1, 0) if math.isnan(values[i]) else (0, -values[i]))
+    rest = torch.tensor(ranked, dtype=torch.int64, device=boxes.device)
+    keep: list[int] = []
+    while len(rest) and len(keep) != max_output:
+        best, rest = rest[:1], rest[1:]
+        keep.append(int(best))
+        too_close = box_iou(boxes[best], boxes[rest])[0] > iou_threshold
+        rest = rest[~(too_close & (idxs[rest] == idxs[best]))]
+    return rest.new_tensor(keep)
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None) -> Tensor:
+    return batched_nms(boxes, scores, torch.zeros_like(scores), iou_threshold, max_output)
+
+
+def grid_anchors(
+    base: Tensor, grid_size: int | Sequence[int], stride: float | Sequence[float], offset: float = 0.0
+) -> Tensor:
+    down, across = (
+        (torch.arange(cells, dtype=torch.float32, device=base.device) + offset) * step
+        for cells, step in zip(_pair(grid_size), _pair(stride), strict=True)
+    )
+    y, x = torch.meshgrid(down, across, indexing="ij")
+    return (torch.stack([x, y, x, y], dim=-1)[:, :, None] + base.float()).reshape(-1, 4)
+
+
+def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    size = boxes[..., 2:] - boxes[..., :2]
+    return boxes[..., :2] + size / 2, size
+
+
+def _in_fours(values: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    """`values` as `[N, K, 4]` and `anchors` as `[N, 1, 4]`, in the working precision."""
+    dtype = _work(values, anchors)
+    return values.to(dtype).flatten(1).unflatten(1, (-1, 4)), anchors.detach().to(dtype)[:, None]
+
+
+def encode_boxes(boxes: Tensor, anchors: Tensor, weights: Sequence[float] = (1, 1, 1, 1)) -> Tensor:
+    (centre, size), (anchor_centre, anchor_size) = map(_centre_and_size, _in_fours(boxes, anchors))
+    deltas = torch.cat([(centre - anchor_centre) / anchor_size, (size / anchor_size).log()], dim=-1)
+    return (deltas * deltas.new_tensor(weights)).reshape(boxes.shape)
+
+
+def decode_boxes(deltas: Tensor, anchors: Tensor, weights: Sequence[float] = (1, 1, 1, 1)) -> Tensor:
+    steps, anchors = _in_fours(deltas, anchors)
+    steps = steps / steps.new_tensor(weights)
+    anchor_centre, anchor_size = _centre_and_size(anchors)
+    centre = steps[..., :2] * anchor_size + anchor_centre
+    reach = steps[..., 2:].clamp(max=math.log(1000 / 16)).exp() * anchor_size / 2
+    return torch.cat([centre - reach, centre + reach], dim=-1).reshape(deltas.shape)
