@@ -1,0 +1,37 @@
+"""What the model asks of its arguments."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from detector.targets import Target
+
+
+def check_images(images: Sequence[Tensor]) -> None:
+    """Raise unless `images` holds one or more float `[3, H, W]` tensors."""
+    if len(images) == 0:
+        raise ValueError("images must hold at least one image, got none")
+    for i, image in enumerate(images):
+        if not isinstance(image, Tensor) or not image.is_floating_point():
+            kind = image.dtype if isinstance(image, Tensor) else type(image).__name__
+            raise TypeError(f"images[{i}] must be a float tensor with values from 0 to 1, got {kind}")
+        if image.dim() != 3 or image.shape[0] != 3 or image.numel() == 0:
+            raise ValueError(f"images[{i}] must be [3, H, W], got {list(image.shape)}")
+
+
+def check_targets(targets: Sequence[Target], images: int, classes: int) -> None:
+    """Raise unless each image has a target with proper boxes and labels from 1 to `classes`."""
+    if len(targets) != images:
+        raise ValueError(f"training needs one target per image, got {len(targets)} for {images} images")
+    for i, target in enumerate(targets):
+        boxes, labels = target["boxes"], target["labels"]
+        if labels.dim() != 1 or boxes.shape != (len(labels), 4):
+            shapes = f"{list(boxes.shape)} and {list(labels.shape)}"
+            raise ValueError(f"targets[{i}] needs boxes [M, 4] and labels [M], got {shapes}")
+        if labels.dtype != torch.int64:
+            raise TypeError(f"targets[{i}] needs int64 labels, got {labels.dtype}")
+        if not (boxes.isfinite().all() & (boxes[:, 2:] > boxes[:, :2]).all()):
+            raise ValueError(f"targets[{i}] has an empty or non-finite box; each needs x1 < x2 and y1 < y2")
+        if ((labels < 1) | (labels > classes)).any():
+            raise ValueError(f"targets[{i}] needs labels from 1 to {classes}, got {labels.unique().tolist()}")

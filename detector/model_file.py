@@ -1,0 +1,92 @@
+"""Model files: safetensors weights, with the format version and the configuration in the header."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, get_args, get_origin, get_type_hints
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from detector.config import ModelConfig
+from detector.errors import DetectorError
+from detector.files import write_atomically
+from detector.model import FasterRCNN
+
+MODEL_NAME = "model.safetensors"
+FORMAT = "roiops-detector"
+FORMAT_VERSION = 1
+
+
+def save_model(model: FasterRCNN, path: str | Path) -> None:
+    """Write `model` to `path`, replacing any file there only once the new one is complete."""
+    weights = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
+    header = {
+        "format": FORMAT,
+        "format_version": str(FORMAT_VERSION),
+        "config": json.dumps(asdict(model.config)),
+    }
+    write_atomically(Path(path), safetensors.torch.save(weights, header))
+
+
+def load_model(path: str | Path, device: str | torch.device = "cpu") -> FasterRCNN:
+    """Open a model file or a run folder, in eval mode. Needs no network and runs no stored code."""
+    path = Path(path)
+    if path.is_dir():
+        path /= MODEL_NAME
+    if not path.is_file():
+        raise DetectorError(f"{path}: no such file")
+    try:
+        with safe_open(path, framework="pt") as file:
+            header = file.metadata() or {}
+            _check_version(path, header)
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except (SafetensorError, OSError) as error:
+        raise DetectorError(f"{path}: not a readable safetensors file: {error}") from error
+    try:
+        model = _build(_parse_config(header.get("config", "")), weights)
+    except (ValueError, TypeError, RuntimeError, DetectorError) as error:
+        raise DetectorError(f"{path}: damaged model file: {error}") from error
+    return model.to(device).eval()
+
+
+def _check_version(path: Path, header: dict[str, str]) -> None:
+    if header.get("format") != FORMAT:
+        raise DetectorError(f"{path}: not a model written by `rcnn train`")
+    version = header.get("format_version")
+    if version != str(FORMAT_VERSION):
+        raise DetectorError(
+            f"{path}: has format version {version}, but this roiops reads version {FORMAT_VERSION}; "
+            "a newer file needs a newer roiops"
+        )
+
+
+def _parse_config(text: str) -> ModelConfig:
+    settings, kinds = json.loads(text), get_type_hints(ModelConfig)
+    if odd := sorted(set(settings) ^ set(kinds)):
+        raise ValueError(f"unknown or missing settings: {', '.join(odd)}")
+    return ModelConfig(**{name: _as(kind, settings[name], name) for name, kind in kinds.items()})
+
+
+def _as(kind: Any, value: Any, name: str) -> Any:
+    """A JSON value as a setting of the annotated type."""
+    if get_origin(kind) is tuple:
+        items = get_args(kind)
+        if isinstance(value, list) and (items[-1] is Ellipsis or len(value) == len(items)):
+            return tuple(_as(items[0], item, name) for item in value)
+    elif isinstance(value, (int, float) if kind is float else kind):
+        return value
+    raise ValueError(f"the setting {name} cannot be {value!r}")
+
+
+def _build(config: ModelConfig, weights: dict[str, Tensor]) -> FasterRCNN:
+    model = FasterRCNN(config)
+    for name, needed in model.state_dict().items():
+        if name not in weights or weights[name].shape != needed.shape:
+            raise ValueError(f"the weight {name} is missing or is not {list(needed.shape)}")
+        if not weights[name].isfinite().all():
+            raise ValueError(f"the weight {name} is not finite")
+    model.load_state_dict(weights)
+    return model

@@ -1,0 +1,99 @@
+import pytest
+import torch
+
+from detector.errors import DetectorError
+from detector.images import read_image, to_tensor
+from detector.model_file import load_model
+from detector.transforms import batch_images, input_scale
+from detector.trunk import Trunk
+from detector.voc import read_voc
+from roiops import box_iou
+
+TARGET = {"boxes": torch.tensor([[10.0, 20, 50, 60]]), "labels": torch.tensor([2])}
+EMPTY = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)}
+
+
+def test_training_gives_torchvisions_losses_and_reaches_every_weight(model):
+    losses = model([torch.rand(3, 80, 120), torch.rand(3, 200, 90)], [TARGET, EMPTY])
+    assert set(losses) == {"loss_objectness", "loss_rpn_box_reg", "loss_classifier", "loss_box_reg"}
+    # Untrained, it guesses evenly between two outcomes, and between four.
+    assert losses["loss_objectness"].exp().item() == pytest.approx(2, rel=0.05)
+    assert losses["loss_classifier"].exp().item() == pytest.approx(4, rel=0.05)
+    sum(losses.values()).backward()
+    assert [name for name, weight in model.named_parameters() if weight.grad is None] == []
+    assert TARGET["boxes"].tolist() == [[10, 20, 50, 60]]
+
+
+def test_an_image_with_no_object_trains_as_background(model):
+    losses = model([torch.rand(3, 80, 120)], [EMPTY])
+    assert losses["loss_box_reg"] == losses["loss_rpn_box_reg"] == 0
+    sum(losses.values()).backward()
+    assert model.head.classes.bias.grad[0] < 0
+    assert (model.rpn.objectness.bias.grad > 0).all()
+
+
+def test_the_heads_loss_does_not_reach_the_rpn(model):
+    losses = model([torch.rand(3, 80, 120)], [TARGET])
+    (losses["loss_classifier"] + losses["loss_box_reg"]).backward()
+    assert all(weight.grad is None for weight in model.rpn.parameters())
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 500), (333, 77)])
+def test_detections_lie_in_the_image_best_first(model, size):
+    (found,) = model.eval()([torch.rand(3, *size)])
+    assert 0 < len(found["boxes"]) == len(found["labels"]) == len(found["scores"]) <= 100
+    assert (found["boxes"] >= 0).all()
+    assert (found["boxes"][:, 2:] <= torch.tensor(size[::-1])).all()
+    assert (found["scores"].diff() <= 0).all()
+
+
+@torch.no_grad()
+def test_boxes_are_in_the_pixels_of_each_given_image(trained, scenes):
+    image = read_image(read_voc(scenes, "test").samples[0].path)
+    images = [to_tensor(image), to_tensor(image.resize((image.width * 3, image.height * 3)))]
+    small, large = load_model(trained)(images)
+    assert box_iou(small["boxes"][:1] * 3, large["boxes"]).max() > 0.8
+
+
+@pytest.mark.parametrize(
+    ("images", "targets", "message"),
+    [
+        ([], [], "at least one image"),
+        ([torch.zeros(3, 64, 64, dtype=torch.uint8)], [TARGET], "float tensor"),
+        ([torch.zeros(64, 64, 3)], [TARGET], r"\[3, H, W\], got \[64, 64, 3\]"),
+        ([torch.zeros(3, 64, 64)], [], "one target per image"),
+        ([torch.zeros(3, 64, 64)], None, "one target per image"),
+        ([torch.zeros(3, 64, 64)], [TARGET | {"labels": torch.tensor([4])}], "labels from 1 to 3"),
+        ([torch.zeros(3, 64, 64)], [TARGET | {"boxes": torch.ones(1, 4)}], "empty or non-finite box"),
+    ],
+)
+def test_bad_arguments_are_named(model, images, targets, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        model(images, targets)
+
+
+def test_the_papers_resizing_rule():
+    assert input_scale((300, 400), 600, 1000) == 2
+    assert input_scale((500, 100), 600, 1000) == 2
+
+
+def test_batches_are_normalised_and_padded_to_whole_cells():
+    batch = batch_images([torch.ones(3, 10, 40), torch.zeros(3, 20, 5)], (0.5,) * 3, (0.25, 0.5, 1))
+    assert batch.shape == (2, 3, 32, 48)
+    assert batch.sum(dim=(2, 3)).tolist() == [[800, 400, 200], [-200, -100, -50]]
+
+
+def test_freezing_fixes_the_early_layers_and_all_batch_norm():
+    trunk = Trunk("resnet18", pretrained=False)
+    trunk.freeze(stride=4)
+    learning = [name.split(".") for name, weight in trunk.named_parameters() if weight.requires_grad]
+    assert {name[1] for name in learning} == {"layer2", "layer3"}
+    assert {name[3] for name in learning} == {"conv1", "conv2", "downsample"}
+    before = {name: value.clone() for name, value in trunk.state_dict().items()}
+    assert trunk.train()(torch.rand(1, 3, 64, 96)).shape == (1, 256, 4, 6)
+    torch.testing.assert_close(trunk.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_unknown_trunk_is_named():
+    with pytest.raises(DetectorError, match="resnet19"):
+        Trunk("resnet19", pretrained=False)

@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from detector.matching import label_matches, match_boxes
+from detector.sampling import sample_labels
+from detector.selection import select_detections, select_proposals
+from detector.targets import anchor_examples, roi_examples
+
+
+def strips(*spans):
+    return torch.tensor([[a, 0, b, 10] for a, b in spans], dtype=torch.float32).reshape(-1, 4)
+
+
+def test_matching_thresholds_and_best_boxes():
+    truth = strips((0, 10), (100, 110), (500, 510))
+    boxes = strips((0, 8), (0, 5), (0, 2), (100, 102), (108, 110), (109, 110), (300, 310))
+    assert match_boxes(boxes, truth, 0.3, 0.7).tolist() == [0, -2, -1, -1, -1, -1, -1]
+    assert match_boxes(boxes, truth, 0.5, 0.5).tolist() == [0, 0, -1, -1, -1, -1, -1]
+    # Both of the second truth's best boxes match. The third truth overlaps nothing and claims nothing.
+    assert match_boxes(boxes, truth, 0.3, 0.7, keep_best=True).tolist() == [0, -2, -1, 1, 1, -1, -1]
+    assert match_boxes(boxes[:2], strips(), 0.3, 0.7, keep_best=True).tolist() == [-1, -1]
+
+
+def test_an_ignored_box_is_neither_object_nor_background():
+    target = {"labels": torch.tensor([3, 2]), "ignored": torch.tensor([False, True])}
+    assert label_matches(torch.tensor([0, 1, -1, -2]), target).tolist() == [3, -1, 0, -1]
+
+
+@pytest.mark.parametrize(
+    ("objects", "background", "drawn"), [(50, 100, (8, 24)), (3, 100, (3, 29)), (50, 5, (8, 5))]
+)
+def test_sampling_keeps_its_quotas(objects, background, drawn):
+    labels = torch.tensor([-1] * 20 + [1] * objects + [0] * background)
+    index = sample_labels(labels, 32, 0.25)
+    assert labels[index].tolist() == [1] * drawn[0] + [0] * drawn[1]
+    assert len(index.unique()) == len(index)
+
+
+def test_sampling_balances_classes():
+    torch.manual_seed(0)
+    labels = torch.tensor([1] * 950 + [2] * 50)
+    drawn = torch.cat([labels[sample_labels(labels, 16, 0.25)] for _ in range(200)])
+    assert (drawn == 2).float().mean().item() == pytest.approx(0.5, abs=0.06)
+
+
+def test_examples_carry_their_true_boxes():
+    target = {"boxes": strips((100, 110), (0, 10)), "labels": torch.tensor([2, 1])}
+    boxes = strips((0, 9), (50, 60), (100, 104))
+    anchors, rois = anchor_examples(boxes, target, 0.3, 0.7, 8), roi_examples(boxes, target, 0.5, 8)
+    assert (anchors.chosen.tolist(), anchors.labels.tolist()) == ([0, 2, 1], [1, 2, 0])
+    assert torch.equal(anchors.truth, strips((0, 10), (100, 110)))
+    assert rois.labels.tolist() == [1, 0, 0]
+    assert torch.equal(rois.truth, strips((0, 10)))
+
+
+def test_proposals_are_ranked_clipped_and_thinned():
+    anchors = strips((0, 10), (1, 10), (90, 120), (200, 210), (40, 50), (60, 70))
+    logits, deltas = torch.tensor([3.0, 2, 4, 5, 1, 0]), torch.zeros(6, 4)
+    deltas[4, 0] = 0.5
+    expected = strips((90, 100), (0, 10), (45, 55))
+    torch.testing.assert_close(select_proposals(anchors, logits, deltas, (10, 100), 5, 9, 0.7), expected)
+    torch.testing.assert_close(select_proposals(anchors, logits, deltas, (10, 100), 5, 2, 0.7), expected[:2])
+
+
+def test_detections_are_thinned_within_each_class():
+    boxes = strips((0, 10), (1, 10), (95, 120))[:, None].expand(3, 2, 4)
+    scores = torch.tensor([[0.5, 0.125], [0.375, 0.25], [0.01, 0.75]])
+    found = select_detections(boxes, scores, (10, 100), 0.05, 0.3, 100)
+    assert found["labels"].tolist() == [2, 1, 2]
+    assert found["scores"].tolist() == [0.75, 0.5, 0.25]
+    assert torch.equal(found["boxes"], strips((95, 100), (0, 10), (1, 10)))
