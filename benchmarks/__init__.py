@@ -1,0 +1,1 @@
+"""Times each roiops op beside torchvision. Run `python -m benchmarks --help`."""

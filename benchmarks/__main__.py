@@ -1,0 +1,89 @@
+"""Time each op beside torchvision, and exit with 1 if any results differ.
+
+Set ROIOPS_DATA to a folder with rpn_proposals.npz to use real proposals in place of generated ones.
+The targets are for real proposals, on one CPU thread or an H100. Missing one does not fail the run.
+"""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks import report, run
+from benchmarks.cases import cases
+from roiops import _native
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], help="default: the CPU, and CUDA where present")
+    add("--threads", type=int, default=1, help="CPU threads for every side (default: 1)")
+    add("--only", nargs="+", default=[""], metavar="TEXT", help="run the cases whose names hold any TEXT")
+    add("--seconds", type=float, help="time spent on each side of a case (default: 1.5 on CPU, 0.4 on CUDA)")
+    add("--out", type=Path, default=Path("results"), help="where the JSON and chart go (default: results)")
+    add("--table", type=Path, metavar="JSON", help="print an earlier run as Markdown, and time nothing")
+    return parser
+
+
+def _devices(parser: argparse.ArgumentParser, asked: str | None) -> list[str]:
+    if asked == "cpu" or (asked is None and not torch.cuda.is_available()):
+        return ["cpu"]
+    if not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch sees none")
+    if _native.core.cuda is None:
+        parser.error("roiops was built without CUDA: reinstall it with ROIOPS_CUDA=1, or pass --device cpu")
+    return [asked] if asked else ["cpu", "cuda"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if options.table:
+        try:
+            print(report.markdown(json.loads(options.table.read_bytes())))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"cannot read {options.table} as a benchmark's JSON: {error}")
+        return 0
+    if options.threads < 1:
+        parser.error(f"--threads must be 1 or more, got {options.threads}")
+    if options.seconds is not None and not 0 <= options.seconds < math.inf:
+        parser.error(f"--seconds must be finite and not negative, got {options.seconds}")
+    devices = _devices(parser, options.device)
+    chosen = {
+        device: matches
+        for device in devices
+        if (matches := [case for case in cases(device) if any(text in case.name for text in options.only)])
+    }
+    if not chosen:
+        parser.error(f"--only matches none of: {', '.join(case.name for case in cases(devices[-1]))}")
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--out must be a folder: {error}")
+
+    torch.set_num_threads(options.threads)
+    results = run.measure(chosen, options.seconds)
+    print(report.markdown(results))
+    data, chart = options.out / "benchmarks.json", options.out / "benchmarks.svg"
+    data.write_text(json.dumps(results, indent=1) + "\n")
+    report.chart(results, chart)
+    print(f"Wrote {data} and {chart}", file=sys.stderr)
+    failures = [
+        f"{device['device']} {case['name']}: {name} disagrees. {side['disagreement']}"
+        for device in results["devices"]
+        for case in device["cases"]
+        for name, side in case["sides"].items()
+        if side["disagreement"]
+    ]
+    for failure in failures:
+        print(failure, file=sys.stderr)
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,74 @@
+"""The input of every case: one 600×800 image, a 512×38×50 float32 map, and an RPN's output on it.
+
+If `$ROIOPS_DATA/rpn_proposals.npz` exists, the boxes are those that a trained Faster R-CNN proposed on one
+BCCD test image. Otherwise they are seeded look-alikes: boxes scattered around a few dozen objects, with the
+better fits scoring higher, over small low-scoring ones. Either way NMS gets them shuffled, so that it has to
+sort.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import roiops
+
+HEIGHT, WIDTH, STRIDE = 600, 800, 16
+MAP = (1, 512, 38, 50)
+NMS_BOXES = 12_000
+NMS_THRESHOLD = 0.7
+
+
+@dataclass(frozen=True)
+class Proposals:
+    real: bool
+    boxes: Tensor  # [N, 4] NMS input, shuffled
+    scores: Tensor  # [N]
+    rois_train: Tensor  # [2000, 5]
+    rois_test: Tensor  # [300, 5]
+
+    def rois(self, count: int) -> Tensor:
+        """The test-time RoIs if there are `count` of them, or else a draw from the training ones."""
+        if count == len(self.rois_test):
+            return self.rois_test
+        return self.rois_train[torch.randperm(len(self.rois_train), generator=seeded())[:count]]
+
+
+def seeded(seed: int = 0) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
+
+
+def load() -> Proposals:
+    folder = os.environ.get("ROIOPS_DATA")
+    path = Path(folder, "rpn_proposals.npz") if folder else None
+    real = False
+    if path and path.exists():
+        real = True
+        with np.load(path) as arrays:
+            keys = ("boxes", "scores", "rois_train", "rois_test")
+            boxes, scores, train, test = (torch.from_numpy(arrays[f"a_{key}"]) for key in keys)
+    else:
+        boxes, scores = _generate()
+        kept = boxes[roiops.nms(boxes, scores, NMS_THRESHOLD, 2000)]
+        train = torch.nn.functional.pad(kept, (1, 0))
+        test = train[:300]
+    order = torch.randperm(len(boxes), generator=seeded())
+    return Proposals(real, boxes[order], scores[order], train, test)
+
+
+def _generate() -> tuple[Tensor, Tensor]:
+    generator, image = seeded(), torch.tensor([WIDTH, HEIGHT])
+    objects, near = 30, NMS_BOXES * 2 // 3
+    clutter = NMS_BOXES - near
+    owner = torch.randint(objects, (near,), generator=generator)
+    places = torch.rand(objects + clutter, 2, generator=generator) * image
+    error = torch.randn(near, 4, generator=generator) * torch.rand(near, 1, generator=generator)
+    centres = torch.cat([places[owner] + 45 * error[:, :2], places[objects:]]).clamp(min=0).minimum(image)
+    small = 40 * (0.4 * torch.randn(clutter, 2, generator=generator)).exp()
+    sides = torch.cat([135 * (0.45 * error[:, 2:]).exp(), small])
+    boxes = torch.cat([centres - sides / 2, centres + sides / 2], dim=1).clamp(min=0).minimum(image.repeat(2))
+    scores = torch.cat([(-error.norm(dim=1)).exp(), 0.3 * torch.rand(clutter, generator=generator)])
+    return boxes, scores

@@ -1,0 +1,140 @@
+"""A run's JSON as a Markdown table and as a chart. The JSON holds measurements; ratios are worked out here.
+
+"Faster" is a peer's median time over ours, followed by the lowest and highest such ratio within one round.
+"Over floor" is our time over the time to move the case's compulsory bytes at the measured bandwidth.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks.cases import OURS
+
+Record = dict[str, Any]
+_COLOURS = ("#2b6cb0", "#dd8a2e", "#3f9b6d", "#8a63b8")
+
+
+def seconds(case: Record, side: str) -> float:
+    return median(case["sides"][side]["round_seconds"])
+
+
+def speedup(case: Record, peer: str) -> float:
+    return seconds(case, peer) / seconds(case, OURS)
+
+
+def over_floor(case: Record, bandwidth: float) -> float:
+    return seconds(case, OURS) / (case["compulsory_bytes"] / bandwidth)
+
+
+def _peers(case: Record) -> list[str]:
+    return [name for name in case["sides"] if name != OURS]
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _time(value: float) -> str:
+    return f"{_figure(value * 1e3)} ms" if value >= 1e-3 else f"{_figure(value * 1e6)} µs"
+
+
+def _megabytes(count: int | None) -> str:
+    return "not measured" if count is None else f"{count / 1e6:,.1f}"
+
+
+def _title(device: Record) -> str:
+    if device["device"] != "cpu":
+        return device["hardware"]
+    threads = f"{device['threads']} thread{'s' * (device['threads'] > 1)}"
+    return f"{device['hardware']}, {device['instruction_set']}, {threads}"
+
+
+def _caption(run: Record) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version)
+    source = "Real RPN proposals" if run["input"] == "real" else "Generated proposals"
+    return f"{source}, float32. {versions}."
+
+
+def _row(case: Record, peer: str, bandwidth: float) -> list[str]:
+    ours, theirs = case["sides"][OURS], case["sides"][peer]
+    ratios = [slow / fast for slow, fast in zip(theirs["round_seconds"], ours["round_seconds"], strict=True)]
+    ratio, target = speedup(case, peer), case["targets"].get(peer)
+    faster = f"{_figure(ratio)}× ({_figure(min(ratios))}–{_figure(max(ratios))})"
+    goal = f"{target:g}×{' (missed)' * (ratio < target)}" if target else ""
+    return [
+        case["name"],
+        case["size"],
+        _time(seconds(case, OURS)),
+        _time(seconds(case, peer)),
+        *(["RESULTS DIFFER", ""] if theirs["disagreement"] else [faster, goal]),
+        f"{_megabytes(ours['peak_bytes'])} / {_megabytes(theirs['peak_bytes'])}",
+        f"{_figure(over_floor(case, bandwidth))}×",
+    ]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    """The first two columns are text, and the rest are figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    header, *body = (
+        [cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row)]
+        for row in rows
+    )
+    rule = ["-" * (width - 1) + ("-" if i < 2 else ":") for i, width in enumerate(widths)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body])
+
+
+def _all_peers(device: Record) -> list[str]:
+    return list(dict.fromkeys(peer for case in device["cases"] for peer in _peers(case)))
+
+
+def markdown(run: Record) -> str:
+    """A table for each device and peer."""
+    parts = [_caption(run)]
+    for device in run["devices"]:
+        bandwidth = device["bytes_per_second"]
+        parts.append(f"**{_title(device)}.** Measured memory bandwidth: {_figure(bandwidth / 1e9)} GB/s.")
+        for peer in _all_peers(device):
+            header = ["Case", "Size", OURS, peer, "Faster", "Target", "Peak MB, ours / theirs", "Over floor"]
+            rows = [_row(case, peer, bandwidth) for case in device["cases"] if peer in case["sides"]]
+            parts.append(_table([header, *rows]))
+    return "\n\n".join(parts)
+
+
+def _panel(axes: Axes, device: Record) -> None:
+    peers = _all_peers(device)
+    pairs = [(case, peer) for case in device["cases"] for peer in _peers(case)]
+    ratios = [speedup(case, peer) for case, peer in pairs]
+    for row, (ratio, (case, peer)) in enumerate(zip(ratios, pairs, strict=True)):
+        label, end = "results differ", 1.0
+        if not case["sides"][peer]["disagreement"]:
+            axes.barh(row, ratio - 1, 0.68, left=1, color=_COLOURS[peers.index(peer)])
+            label = f"{_figure(ratio)}×  ({_time(seconds(case, OURS))} vs {_time(seconds(case, peer))})"
+            end = max(ratio, 1)
+        axes.annotate(label, (end, row), (5, 0), textcoords="offset points", va="center", fontsize=9)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(pairs)), [f"{case['name']}  ·  {case['size']}" for case, _ in pairs])
+    low, high = 0.98 * min(1, *ratios), max(2, *ratios)
+    axes.set(xscale="log", xlim=(low, low * (high / low) ** 1.4), ylim=(len(pairs) - 0.4, -0.6), xticks=[])
+    axes.minorticks_off()
+    axes.tick_params(length=0, pad=6, labelsize=9)
+    axes.spines[:].set_visible(False)
+    axes.set_title(
+        f"Times faster than {' and '.join(peers)} (log scale)\n{_title(device)}", loc="left", fontsize=11
+    )
+
+
+def chart(run: Record, path: Path) -> None:
+    """A panel for each device, in the format that `path` ends in."""
+    heights = [2.5 + sum(len(_peers(case)) for case in device["cases"]) for device in run["devices"]]
+    figure = Figure(figsize=(10, 0.32 * sum(heights) + 0.4), layout="constrained")
+    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)
+    for axes, device in zip(panels.flat, run["devices"], strict=True):
+        _panel(axes, device)
+    figure.supxlabel(_caption(run), fontsize=8, color="#555555")
+    with matplotlib.rc_context({"svg.hashsalt": OURS}):  # the same run gives the same file
+        figure.savefig(path, metadata={"Date": None})
