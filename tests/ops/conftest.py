@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+import torch
+
+
+@pytest.fixture
+def device(backend):
+    """Runs the test on every back end."""
+    return backend.device
+
+
+@pytest.fixture
+def each_device(device_backend):
+    """Runs the test on one back end of each kind."""
+    return device_backend.device
+
+
+@pytest.fixture
+def cuda(device_backend):
+    if device_backend.kind != "cuda":
+        pytest.skip("needs a GPU")
+    return device_backend.device
+
+
+@pytest.fixture(params=["a", "b"])
+def proposals(request, data_folder):
+    """One image's real RPN output: boxes, scores, keep, rois_train and rois_test."""
+    with np.load(data_folder / "rpn_proposals.npz") as arrays:
+        return {key[2:]: torch.from_numpy(arrays[key]) for key in arrays if key[:2] == f"{request.param}_"}

@@ -1,0 +1,156 @@
+"""Inputs and comparisons that the op tests share. Random inputs are made on the CPU, from a seed."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tests import backends
+
+NAN, INF = float("nan"), float("inf")
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16, torch.uint64]
+WORKING = [torch.float32, torch.float64]
+
+
+def on(*kinds, fixture="backend"):
+    """Narrows a back end fixture to some of "cpu", "emulated" and "cuda"."""
+    names = backends.ALL if fixture == "backend" else backends.ONE_OF_EACH
+    return pytest.mark.parametrize(fixture, [name for name in names if name.startswith(kinds)], indirect=True)
+
+
+# For inputs that are too large to emulate.
+natively = on("cpu", "cuda", fixture="device_backend")
+
+
+def each_dtype(dtypes, name="dtype"):
+    return pytest.mark.parametrize(name, dtypes, ids=lambda dtype: str(dtype).removeprefix("torch."))
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def normal(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=seeded(seed)).to(dtype)
+
+
+def whole_numbers(*shape, reach, seed=0, dtype=torch.float32):
+    """From -reach to reach. They often tie, and their sums are exact in any order."""
+    return torch.randint(-reach, reach + 1, shape, generator=seeded(seed)).to(dtype)
+
+
+def random_boxes(count, field=100, sides=(2, 40), seed=0, dtype=torch.float32):
+    draws = torch.rand(count, 4, generator=seeded(seed), dtype=torch.float64)
+    corners = draws[:, :2] * field
+    return torch.cat([corners, corners + sides[0] + draws[:, 2:] * (sides[1] - sides[0])], dim=1).to(dtype)
+
+
+def random_rois(count, shape, side=None, seed=0):
+    """RoIs in cells of a map of `shape`, in no order of image. Some reach over its edges."""
+    images, _, height, width = shape
+    draws = torch.rand(count, 5, generator=seeded(seed))
+    extent = torch.tensor([width, height])
+    centres, reach = draws[:, 1:3] * extent, draws[:, 3:] * (side or extent) / 2
+    return torch.cat([(draws[:, :1] * images).floor(), centres - reach, centres + reach], dim=1)
+
+
+def misaligned(tensor):
+    """The same values and strides, one element past an aligned address."""
+    return tensor.new_empty(tensor.numel() + 1).as_strided(tensor.shape, tensor.stride(), 1).copy_(tensor)
+
+
+def spaced(tensor):
+    """The same values, with a gap after each."""
+    return torch.stack([tensor, torch.full_like(tensor, 99)], dim=-1)[..., 0]
+
+
+def channels_last(tensor):
+    return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+
+
+def _cropped(tensor, arrange, padding):
+    """A view into a larger tensor, whose other elements would win any maximum."""
+    view = arrange(torch.nn.functional.pad(tensor, padding, value=1000))
+    for dim, before in zip((3, 2, 1), padding[::2], strict=False):
+        view = view.narrow(dim, before, tensor.shape[dim])
+    return view
+
+
+# Each keeps the values of an [N, C, H, W] tensor. Apply it on the device: a transfer would undo some.
+LAYOUTS = {
+    "contiguous": torch.Tensor.contiguous,
+    "channels_last": channels_last,
+    "misaligned": misaligned,
+    "misaligned_channels_last": lambda x: misaligned(channels_last(x)),
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "images_last": lambda x: x.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2),
+    "spaced": spaced,
+    "cropped": lambda x: _cropped(x, torch.Tensor.contiguous, (1, 2, 2, 1)),
+    "cropped_channels_last": lambda x: _cropped(x, channels_last, (1, 2, 2, 1, 8, 8)),
+    "odd_pitch_channels_last": lambda x: _cropped(x, channels_last, (0, 0, 0, 0, 0, 1)),
+}
+
+
+def with_gradient(function, first, *rest, grad=None):
+    """The output, and the gradient of `first` for an output gradient of `grad` or of small whole numbers."""
+    first = first.detach().requires_grad_()
+    out = function(first, *rest)
+    grad = whole_numbers(*out.shape, reach=4, seed=1) if grad is None else grad
+    return out.detach(), torch.autograd.grad(out, first, grad.to(out))[0]
+
+
+def assert_same(found, expected):
+    """Equal shapes, dtypes and values, on whichever devices. NaN equals NaN."""
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+def assert_near(found, expected, **tolerances):
+    torch.testing.assert_close(found, expected, equal_nan=True, check_device=False, **tolerances)
+
+
+def moved(values, device):
+    """A copy of a tensor on `device`, or of each tensor in nested lists. Meta tensors stay as they are."""
+    if isinstance(values, (list, tuple)):
+        return type(values)(moved(value, device) for value in values)
+    if not isinstance(values, torch.Tensor) or values.is_meta:
+        return values
+    return values.detach().to(device, copy=True).requires_grad_(values.requires_grad)
+
+
+def assert_refuses(function, arguments, changes, error, message, device):
+    """`function` takes `arguments`, but not with `changes` made to them."""
+    function(*moved(list(arguments.values()), device))
+    with pytest.raises(error, match=message):
+        function(*moved(list({**arguments, **changes}.values()), device))
+
+
+def each_refusal(cases):
+    return pytest.mark.parametrize(("changes", "error", "message"), cases, ids=[case[2] for case in cases])
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def allocations():
+    """Yields a list that, afterwards, holds the size of each block that torch allocated on the CPU."""
+    sizes = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        yield sizes
+    events = run.profiler.kineto_results.events()
+    sizes += [event.nbytes() for event in events if event.name() == "[memory]" and event.nbytes() > 0]
+
+
+def require_gpu_memory(device, gigabytes):
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info(device)[0] < gigabytes * 2**30:
+            pytest.skip(f"needs {gigabytes} GB of free GPU memory")

@@ -1,0 +1,81 @@
+"""The ops that table-driven tests run over. A new op adds its rows here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import roiops
+from roiops import reference
+from tests.ops.helpers import channels_last, normal, random_boxes, random_rois
+
+
+@dataclass(frozen=True)
+class PoolingOp:
+    """Each callable takes `(input, boxes, output_size, spatial_scale)`."""
+
+    public: Callable
+    registered: Callable
+    module: Callable
+    reference: Callable
+
+
+POOLING_OPS = {
+    "roi_pool": PoolingOp(
+        public=roiops.roi_pool,
+        registered=torch.ops.roiops.roi_pool,
+        module=lambda input, boxes, *options: roiops.RoIPool(*options)(input, boxes),
+        reference=reference.roi_pool,
+    ),
+}
+each_pooling_op = pytest.mark.parametrize("op", POOLING_OPS.values(), ids=POOLING_OPS)
+
+
+def _samples():
+    shape = (2, 3, 6, 7)
+    features, rois = normal(*shape).requires_grad_(), random_rois(5, shape)
+    half = channels_last(normal(*shape, dtype=torch.float16)).requires_grad_()
+    grad = normal(5, 3, 2, 3).requires_grad_()
+    whole_map = torch.tensor([[image % 2, 0.0, 0, 6, 5] for image in range(5)])
+    # Each bin's winner lies inside the bin, as a forward pass would leave it.
+    argmax = torch.tensor([[0, 3, 6], [21, 31, -1]], dtype=torch.int32)[None, :, :, None].repeat(5, 1, 1, 3)
+    boxes, others, scores = random_boxes(20, field=30), random_boxes(20, seed=1), normal(20)
+    weights = [10.0, 10.0, 5.0, 5.0]
+    return {
+        "roi_pool": [
+            (features, rois, [2, 3], 1.0),
+            (half, rois, [2, 2], 0.5),
+            (features, rois[:0], [2, 2], 1.0),
+        ],
+        "roi_pool_with_argmax": [([features], rois, [2, 3], [1.0], [0.0])],
+        "roi_pool_backward": [
+            (grad, whole_map, argmax, [2, 6, 7], last, [1.0], [0.0]) for last in (False, True)
+        ],
+        "nms": [(boxes, scores, 0.3), (boxes.double(), scores.half(), 0.3, 4)],
+        "batched_nms": [(boxes, scores, torch.arange(20) % 3, 0.3), (boxes, scores, scores.sign(), 0.3, 4)],
+        "grid_anchors": [
+            (boxes[:3], [4, 5], [16.0, 8.0], 0.5),
+            (boxes[:1].double(), [1, 2], [4.0, 4.0], 0.0),
+        ],
+        "box_iou": [(boxes, others[:7]), (boxes.long(), others.double())],
+        "encode_boxes": [(boxes, others, weights)],
+        "decode_boxes": [
+            (normal(20, 4).requires_grad_(), boxes, weights),
+            (normal(20, 8, dtype=torch.float16).requires_grad_(), boxes, weights),
+        ],
+    }
+
+
+# Valid arguments for each op in `torch.ops.roiops`. A first argument that can take a gradient asks for one.
+SAMPLES = _samples()
+each_registered_op = pytest.mark.parametrize("name", SAMPLES)
+
+
+def run_sample(name, arguments):
+    """The op's outputs, followed by the gradients of its first argument if that asks for them."""
+    outputs = getattr(torch.ops.roiops, name)(*arguments)
+    outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+    if outputs[0].requires_grad:
+        outputs += torch.autograd.grad(outputs[0], arguments[0], torch.ones_like(outputs[0]))
+    return [output.detach() for output in outputs]

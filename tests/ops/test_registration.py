@@ -1,0 +1,110 @@
+"""What holds for every op in `torch.ops.roiops`."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from roiops import _native
+from tests.ops.helpers import assert_same, misaligned, moved, natively, on, spaced
+from tests.ops.tables import SAMPLES, each_registered_op, run_sample
+
+
+def test_every_op_has_samples():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("roiops::")]
+    assert {name.removeprefix("roiops::") for name in names} == set(SAMPLES)
+
+
+@each_registered_op
+def test_opcheck(device_backend, name):
+    # Tracing takes the same route whatever the kernel, so the emulator needs only the quick checks.
+    quick = {"test_utils": ("test_schema", "test_faketensor")} if device_backend.kind == "emulated" else {}
+    for arguments in SAMPLES[name]:
+        op = getattr(torch.ops.roiops, name).default
+        results = torch.library.opcheck(op, moved(arguments, device_backend.device), **quick)
+        assert set(results.values()) == {"SUCCESS"}
+
+
+@each_registered_op
+@pytest.mark.parametrize(
+    "view", [spaced, misaligned, lambda x: (-x)._neg_view()], ids=["spaced", "offset", "negated"]
+)
+def test_every_tensor_may_be_a_view(each_device, name, view):
+    arguments = moved(SAMPLES[name][0], each_device)
+    assert_same(run_sample(name, tree_map_only(torch.Tensor, view, arguments)), run_sample(name, arguments))
+
+
+@each_registered_op
+def test_arguments_are_left_alone_and_results_stay_on_their_device(each_device, name):
+    for sample in SAMPLES[name]:
+        arguments = moved(sample, each_device)
+        assert {output.device for output in run_sample(name, arguments)} == {each_device}
+        assert_same(arguments, sample)
+
+
+@each_registered_op
+def test_no_result_depends_on_an_earlier_call_or_on_fresh_memory(each_device, name, request):
+    first = [run_sample(name, moved(sample, each_device)) for sample in SAMPLES[name]]
+    request.getfixturevalue("deterministic")  # torch now fills new tensors with NaN or the largest integer
+    second = [run_sample(name, moved(sample, each_device)) for sample in reversed(SAMPLES[name])]
+    assert_same(second[::-1], first)
+
+
+@each_registered_op
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_changes_nothing(each_device, name, dtype):
+    for sample in SAMPLES[name]:
+        with torch.autocast(each_device.type, dtype):
+            found = run_sample(name, moved(sample, each_device))
+        assert_same(found, run_sample(name, moved(sample, each_device)))
+
+
+@each_registered_op
+def test_inference_mode(each_device, name):
+    expected = run_sample(name, moved(SAMPLES[name][0], each_device))
+    with torch.inference_mode():
+        found = run_sample(name, moved(SAMPLES[name][0], each_device))
+    assert_same(found[0], expected[0])
+
+
+@each_registered_op
+def test_default_dtype_and_device_change_nothing(each_device, name):
+    arguments = moved(SAMPLES[name][0], each_device)
+    expected = run_sample(name, arguments)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            found = run_sample(name, arguments)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same(found, expected)
+
+
+@natively
+@each_registered_op
+@pytest.mark.parametrize("missing", [1, 2**30], ids=["last_byte", "all"])
+def test_a_tensor_that_outgrows_its_storage_is_refused(each_device, name, missing):
+    for position, leaf in enumerate(tree_leaves(SAMPLES[name][0])):
+        if isinstance(leaf, torch.Tensor):
+            arguments = moved(SAMPLES[name][0], each_device)
+            tree_leaves(arguments)[position].untyped_storage().resize_(max(leaf.nbytes - missing, 0))
+            with pytest.raises(ValueError, match="storage"):
+                run_sample(name, arguments)
+
+
+@on("cpu", fixture="device_backend")
+def test_a_cpu_build_says_how_to_get_cuda(device_backend):
+    tensor = mock.Mock(is_cpu=False, is_cuda=True, device=torch.device("cuda", 0))
+    with (
+        mock.patch.object(_native.core, "cuda", None),
+        pytest.raises(RuntimeError, match=r"nvcc.*ROIOPS_CUDA=1"),
+    ):
+        _native.run("box_iou", tensor)
+
+
+@on("cpu", fixture="device_backend")
+def test_other_devices_are_refused(device_backend):
+    tensor = mock.Mock(is_cpu=False, is_cuda=False, device=torch.device("mps"))
+    with pytest.raises(ValueError, match=r"CPU or on CUDA.*mps"):
+        _native.run("box_iou", tensor)
