@@ -15,7 +15,6 @@ ROOT = Path(__file__).resolve().parent
 # Machine code runs on later GPUs of the same major version, so 8.0 covers 8.6 and 8.9.
 COMMON_ARCHITECTURES = ("70", "75", "80", "90", "100", "120")
 NAMED_ARCHITECTURES = {
-    "Pascal": "6.0 6.1+PTX",
     "Volta": "7.0+PTX",
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
@@ -49,15 +48,17 @@ def requested_architectures(text: str) -> list[str]:
         match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)*", entry)
         if match is None:
             sys.exit(f"TORCH_CUDA_ARCH_LIST must hold entries such as 8.0 or 9.0+PTX, got {entry!r}")
+        if int(match[1]) < 7:
+            sys.exit(f"TORCH_CUDA_ARCH_LIST must hold 7.0 or later, got {entry!r}")
         architectures.append(match[1] + match[2] + ("" if match[3] else "-real"))
     return architectures
 
 
 def default_architectures(nvcc: str) -> list[str]:
-    """The common architectures that this nvcc knows, with PTX for the newest."""
+    """The common architectures that this nvcc knows. PTX for 8.0 serves every other GPU after it."""
     known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
-    *older, newest = (number for number in COMMON_ARCHITECTURES if f"sm_{number}" in known)
-    return [*(f"{number}-real" for number in older), newest]
+    numbers = [number for number in COMMON_ARCHITECTURES if f"sm_{number}" in known]
+    return [number if number == "80" else f"{number}-real" for number in numbers]
 
 
 class BuildWithCMake(build_ext):
@@ -81,6 +82,7 @@ class BuildWithCMake(build_ext):
         subprocess.run(["cmake", "--build", folder], check=True)
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # writing into it would crash a process that has it loaded
         shutil.copy(folder / target.name, target)
 
 

@@ -67,15 +67,13 @@ def _architecture(entry: str) -> str:
 def main() -> int:
     cpu, cuda = _native.core.cpu, _native.core.cuda
     print(f"roiops on torch {torch.__version__}")
-    print(
-        f"CPU: {cpu.instruction_set()} in use, of {', '.join(cpu.instruction_sets())}; {torch.get_num_threads()} threads"
-    )
+    available = ", ".join(cpu.instruction_sets())
+    print(f"CPU: {cpu.instruction_set()} in use, of {available}; {torch.get_num_threads()} threads")
     if cuda is None:
         print("CUDA: not built")
     else:
-        print(
-            f"CUDA: built with nvcc {cuda.version} for {', '.join(map(_architecture, cuda.architectures.split()))}"
-        )
+        architectures = ", ".join(map(_architecture, cuda.architectures.split()))
+        print(f"CUDA: built with nvcc {cuda.version} for {architectures}")
     gpus = range(torch.cuda.device_count())
     print(f"GPUs: {', '.join(torch.cuda.get_device_name(index) for index in gpus) or 'none'}")
     if gpus and cuda is None:

@@ -67,7 +67,7 @@ def grid_anchors(
         _checks.require_pair("grid_size", grid_size, whole=True)
         _checks.require_pair("stride", stride, whole=False)
         _checks.require_number("offset", offset)
-    return torch.ops.roiops.grid_anchors.default(base, int_pair(grid_size), float_pair(stride), offset)
+    return torch.ops.roiops.grid_anchors(base, int_pair(grid_size), float_pair(stride), offset)
 
 
 class AnchorGenerator(nn.Module):
@@ -113,6 +113,8 @@ class AnchorGenerator(nn.Module):
         return self._anchors(features)
 
     def _anchors(self, features: list[Tensor]) -> list[Tensor]:
+        if not torch.jit.is_scripting():
+            _require_maps(features)
         if len(features) != len(self.strides):
             raise ValueError(
                 f"features must be {len(self.strides)} maps, one for each stride, got {len(features)}"
@@ -120,10 +122,9 @@ class AnchorGenerator(nn.Module):
         anchors = []
         for level, base in enumerate(self.base.split(self.num_anchors)):
             feature = features[level]
-            if not torch.jit.is_scripting():
-                _checks.require_tensor("each of features", feature)
             size = (feature.shape[-2], feature.shape[-1])
-            anchors.append(grid_anchors(base.to(feature.device), size, self.strides[level], self.offset))
+            here = base.to(feature.device, non_blocking=not base.is_cuda)  # if the module was never moved
+            anchors.append(grid_anchors(here, size, self.strides[level], self.offset))
         return anchors
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "AnchorGenerator":
@@ -133,6 +134,15 @@ class AnchorGenerator(nn.Module):
 
     def extra_repr(self) -> str:
         return f"strides={self.strides}, num_anchors={self.num_anchors}, offset={self.offset}"
+
+
+def _require_maps(features: list[Tensor]) -> None:
+    if not isinstance(features, (list, tuple)):
+        raise TypeError(f"features must be a tensor or a list of tensors, got {type(features).__name__}")
+    for feature in features:
+        _checks.require_tensor("each of features", feature)
+        if isinstance(feature, Tensor) and feature.dim() < 2:
+            raise ValueError(f"each of features must be [..., H, W], got {list(feature.shape)}")
 
 
 def _as_list(name: str, values: Any) -> list[Any]:

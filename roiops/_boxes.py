@@ -23,7 +23,7 @@ def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     if not torch.jit.is_scripting():
         _checks.require_tensor("boxes1", boxes1)
         _checks.require_tensor("boxes2", boxes2)
-    return torch.ops.roiops.box_iou.default(boxes1, boxes2)
+    return torch.ops.roiops.box_iou(boxes1, boxes2)
 
 
 def encode_boxes(
@@ -32,7 +32,7 @@ def encode_boxes(
     """The deltas `(dx, dy, dw, dh)`, times `weights`, that take `anchors` to `boxes`. All are `[N, 4]`."""
     if not torch.jit.is_scripting():
         _require_types("boxes", boxes, anchors, weights)
-    return torch.ops.roiops.encode_boxes.default(boxes, anchors, weights)
+    return torch.ops.roiops.encode_boxes(boxes, anchors, weights)
 
 
 def decode_boxes(
@@ -49,7 +49,7 @@ def decode_boxes(
     """
     if not torch.jit.is_scripting():
         _require_types("deltas", deltas, anchors, weights)
-    return torch.ops.roiops.decode_boxes.default(deltas, anchors, weights)
+    return torch.ops.roiops.decode_boxes(deltas, anchors, weights)
 
 
 def _require_types(name: str, values: Tensor, anchors: Tensor, weights: Sequence[float]) -> None:
@@ -90,10 +90,8 @@ def _coding_output(name: str, values: Tensor, anchors: Tensor, weights: Sequence
     shape = values.shape
     in_fours = (len(shape) == 2 and shape[1] % 4 == 0) or (len(shape) == 3 and shape[2] == 4)
     if not in_fours or shape[0] != anchors.shape[0]:
-        rows = anchors.shape[0]
-        raise ValueError(
-            f"{name} must be [{rows}, 4], [{rows}, K, 4] or [{rows}, 4K], a row for each anchor, got {list(shape)}"
-        )
+        needed = f"[N, 4], [N, K, 4] or [N, 4K] for N = {anchors.shape[0]} anchors"
+        raise ValueError(f"{name} must be {needed}, got {list(shape)}")
     _checks.check_real(name, values)
     _checks.check_beside("anchors", anchors, name, values)
     if len(weights) != 4:
@@ -116,7 +114,7 @@ class _Decode(torch.autograd.Function):
     def forward(ctx: Any, deltas: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
         ctx.save_for_backward(deltas, anchors)
         ctx.weights = weights
-        return torch.ops.roiops.decode_boxes.default(deltas, anchors, weights)
+        return torch.ops.roiops.decode_boxes(deltas, anchors, weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

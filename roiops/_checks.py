@@ -4,7 +4,6 @@ The `require_*` checks of Python types run in the public functions, because the 
 name no argument. The `check_*` checks of shapes and values run inside the registered ops.
 """
 
-import math
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -28,6 +27,7 @@ REAL_DTYPES = frozenset(
         torch.uint64,
     ]
 )
+_FLOAT32 = torch.finfo(torch.float32)
 MAX_BOXES = 2**31 - 64
 
 
@@ -92,8 +92,8 @@ def check_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> N
 
 def check_positive(name: str, values: Sequence[float]) -> None:
     for value in values:
-        if not 0 < value < math.inf:
-            raise ValueError(f"{name} must be positive and finite, got {value}")
+        if not _FLOAT32.tiny <= value <= _FLOAT32.max:
+            raise ValueError(f"{name} must be positive and finite as a float32, got {value}")
 
 
 def check_at_most(what: str, value: int, limit: int) -> None:

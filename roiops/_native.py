@@ -21,15 +21,23 @@ def work_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor` as contiguous `dtype`, copied only if need be. Keep it alive while the core has its address."""
+    """`tensor` as contiguous `dtype`, copied only if need be. Keep it alive while the core uses it."""
     return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
 
 
 def address(tensor: Tensor | None) -> int:
     if tensor is None:
         return 0
-    if tensor.untyped_storage().data_ptr() == 0 and tensor.numel() > 0:
-        raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: its storage was freed")
+    # A storage can be shrunk under its tensors, as FSDP does to free them.
+    span = tensor.numel()
+    if span and not tensor.is_contiguous():
+        span = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    if span and (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise ValueError(
+            f"a tensor of shape {list(tensor.shape)} has outgrown its storage, which was resized"
+        )
     return tensor.data_ptr()
 
 

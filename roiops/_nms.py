@@ -1,5 +1,7 @@
 """Greedy non-maximum suppression."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | N
     """
     if not torch.jit.is_scripting():
         _require_types(boxes, scores, iou_threshold, max_output)
-    return torch.ops.roiops.nms.default(boxes, scores, iou_threshold, max_output)
+    return torch.ops.roiops.nms(boxes, scores, iou_threshold, max_output)
 
 
 def batched_nms(
@@ -34,7 +36,7 @@ def batched_nms(
     if not torch.jit.is_scripting():
         _require_types(boxes, scores, iou_threshold, max_output)
         _checks.require_tensor("idxs", idxs)
-    return torch.ops.roiops.batched_nms.default(boxes, scores, idxs, iou_threshold, max_output)
+    return torch.ops.roiops.batched_nms(boxes, scores, idxs, iou_threshold, max_output)
 
 
 def _require_types(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None) -> None:
@@ -62,8 +64,18 @@ def _check_tensors(boxes: Tensor, scores: Tensor, idxs: Tensor | None) -> None:
 def _class_ids(idxs: Tensor) -> Tensor:
     """int64 values that are equal where `idxs` are."""
     if idxs.is_floating_point():
-        return (dense(idxs, torch.float64) + 0.0).view(torch.int64)  # adding zero turns -0 into 0
+        ids = torch.where(idxs.isnan(), math.nan, idxs + 0.0)  # one NaN, and no -0
+        return dense(ids, torch.float64).view(torch.int64)
     return dense(idxs, torch.int64)
+
+
+def _float_scores(scores: Tensor) -> Tensor:
+    """float32 or float64 values in the same order as `scores`."""
+    if scores.is_floating_point():
+        return dense(scores, work_dtype(scores.dtype))
+    if scores.dtype == torch.int64:  # too wide for float64, unlike their ranks
+        scores = torch.searchsorted(scores.sort().values, scores.contiguous())
+    return dense(scores, torch.float64)
 
 
 def _batched_nms(
@@ -82,7 +94,7 @@ def _batched_nms(
     if most == 0:
         return keep
     boxes = dense(boxes, work_dtype(boxes.dtype))
-    scores = dense(scores, work_dtype(scores.dtype) if scores.is_floating_point() else torch.float64)
+    scores = _float_scores(scores)
     classes = None if idxs is None else _class_ids(idxs)
     problem = (
         DTYPES[boxes.dtype], DTYPES[scores.dtype], address(boxes), address(scores), address(classes),

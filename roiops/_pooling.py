@@ -1,5 +1,6 @@
 """What all pooling ops share: checks, buffers and the choice of kernel. One map is a pyramid of one level."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from roiops._native import DTYPES, address, dense, work_dtype
 MAX_BINS = 2**14  # along one side of the output
 MAX_SIDE = 2**24  # images, channels, rows or columns: float32 counts exactly up to here
 MAX_CELLS = 2**32 - 1  # in one channel of one image, over all levels: the argmax is 32 bits
+# On sparse maps, owning tiles of the gradient beats zeroing and turning it, while each tile's pass over all
+# the RoIs is short.
+_FEW_ROIS = 2048
 
 
 class Pyramid(NamedTuple):
@@ -54,8 +58,9 @@ def _check_rois(rois: Tensor, name: str, values: Tensor, levels: int, pyramid: P
         raise ValueError(f"boxes must be [K, 5] as (image, x1, y1, x2, y2), got {list(rois.shape)}")
     _checks.check_real("boxes", rois)
     _checks.check_beside("boxes", rois, name, values)
-    if len(pyramid.scales) != levels or len(pyramid.min_areas) != levels:
-        raise ValueError(f"scales must have an entry for each of the {levels} levels, got {pyramid.scales}")
+    for field, values in zip(("scales", "min_areas"), pyramid, strict=True):
+        if len(values) != levels:
+            raise ValueError(f"{field} must have an entry for each of the {levels} levels, got {values}")
 
 
 def output_shape(
@@ -106,6 +111,29 @@ def _crowded(pooled: Sequence[int], cells: int) -> bool:
     return pooled[0] * pooled[2] * pooled[3] >= cells
 
 
+def _for_cuda(features: Sequence[Tensor], pooled: Sequence[int]) -> list[Tensor]:
+    """The levels in a layout that the CUDA kernels read: evenly spaced cells, channel-last if it pays."""
+    channels = pooled[1]
+    cells = sum(level.numel() for level in features) // channels
+    turn = channels % 8 == 0 and channels >= 64 and _crowded(pooled, cells)
+    levels = []
+    for level in features:
+        (_, _, height, width), (_, _, down, across) = level.shape, level.stride()
+        even = (height == 1 or down == width * across) and across * level.itemsize < 2**32
+        if not even or (turn and level.stride(1) != 1):
+            level = level.clone(memory_format=torch.channels_last if turn else torch.contiguous_format)
+        levels.append(level)
+    return levels
+
+
+def _working_rois(rois: Tensor, dtype: torch.dtype) -> Tensor:
+    rounded = dense(rois, dtype)
+    if rois.dtype == torch.float64 and dtype != torch.float64:  # rounding must not make an image index whole
+        images = rounded[:, 0]
+        images.masked_fill_((rois[:, 0].frac() != 0) & (images.frac() == 0), math.nan)
+    return rounded
+
+
 def _problem(levels: Sequence[Tensor], rois: Tensor, pooled: Tensor, pyramid: Pyramid) -> tuple[Any, ...]:
     described = [
         (address(level), level.shape, level.stride(), scale, min_area)
@@ -130,12 +158,9 @@ def forward(
     """Fills `out`, which comes from `checked_output`. `options` are the kernel's own arguments."""
     if out.numel() == 0:
         return out
-    channels = out.shape[1]
-    if _native.uses_cuda(out) and channels % 8 == 0 and channels >= 64:
-        cells = sum(level.numel() for level in features) // channels
-        if _crowded(out.shape, cells):
-            features = [level.contiguous(memory_format=torch.channels_last) for level in features]
-    rois = dense(rois, work_dtype(out.dtype))
+    if _native.uses_cuda(out):
+        features = _for_cuda(features, out.shape)
+    rois = _working_rois(rois, work_dtype(out.dtype))
     _native.run(kernel, out, _problem(features, rois, out, pyramid), *options)
     return out
 
@@ -177,9 +202,10 @@ def backward(
 
     if grad.numel() == 0:
         return [level.zero_() for level in allocate(dtype, layout.memory_format)]
-    rois, cuda = dense(rois, work), _native.uses_cuda(grad)
+    rois, cuda = _working_rois(rois, work), _native.uses_cuda(grad)
     grad = dense(grad, dtype if cuda else work)
-    if cuda and (torch.are_deterministic_algorithms_enabled() or not _crowded(grad.shape, cells)):
+    sparse = grad.shape[0] <= _FEW_ROIS and not _crowded(grad.shape, cells)
+    if cuda and (sparse or torch.are_deterministic_algorithms_enabled()):
         levels = allocate(dtype, layout.memory_format)
         _native.run(kernel, grad, _problem(levels, rois, grad, pyramid), *options, True)
         return levels

@@ -35,9 +35,7 @@ def roi_pool(
         _checks.require_tensor("input", input)
         _checks.require_pair("output_size", output_size, whole=True)
         _checks.require_number("spatial_scale", spatial_scale)
-    return torch.ops.roiops.roi_pool.default(
-        input, as_rois(boxes, input), int_pair(output_size), spatial_scale
-    )
+    return torch.ops.roiops.roi_pool(input, as_rois(boxes, input), int_pair(output_size), spatial_scale)
 
 
 class RoIPool(nn.Module):
@@ -45,11 +43,12 @@ class RoIPool(nn.Module):
 
     def __init__(self, output_size: int | tuple[int, int] | list[int], spatial_scale: float) -> None:
         super().__init__()
+        _checks.require_number("spatial_scale", spatial_scale)
         self.output_size = output_size
-        self.spatial_scale = spatial_scale
+        self.spatial_scale = float(spatial_scale)
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
-        return roi_pool(input, rois, self.output_size, float(self.spatial_scale))
+        return roi_pool(input, rois, self.output_size, self.spatial_scale)
 
     def extra_repr(self) -> str:
         return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
@@ -65,17 +64,12 @@ def _fake_roi_pool(input: Tensor, rois: Tensor, output_size: Sequence[int], spat
     return input.new_empty(_pooling.output_shape([input], rois, output_size, Pyramid([spatial_scale], [0.0])))
 
 
-def _argmax_shape(pooled: Sequence[int]) -> tuple[int, int, int, int]:
-    """The argmax has channels last. It holds unsigned cell numbers, and -1 for an empty bin."""
-    return pooled[0], pooled[2], pooled[3], pooled[1]
-
-
 def _with_argmax(
     features: list[Tensor], rois: Tensor, output_size: Sequence[int], *levels: Any
 ) -> tuple[Tensor, Tensor]:
     pyramid = Pyramid(*levels)
     out = _pooling.checked_output(features, rois, output_size, pyramid)
-    argmax = _native.output(_argmax_shape(out.shape), torch.int32, out.device)
+    argmax = _native.output(out.shape, torch.int32, out.device)
     return _pooling.forward("roi_pool_forward", features, rois, pyramid, out, _native.address(argmax)), argmax
 
 
@@ -83,17 +77,16 @@ def _fake_with_argmax(
     features: list[Tensor], rois: Tensor, output_size: Sequence[int], *levels: Any
 ) -> tuple[Tensor, Tensor]:
     shape = _pooling.output_shape(features, rois, output_size, Pyramid(*levels))
-    return features[0].new_empty(shape), rois.new_empty(_argmax_shape(shape), dtype=torch.int32)
+    return features[0].new_empty(shape), rois.new_empty(shape, dtype=torch.int32)
 
 
 def _backward(
     grad: Tensor, rois: Tensor, argmax: Tensor, sizes: Sequence[int], channels_last: bool, *levels: Any
 ) -> list[Tensor]:
-    if grad.dim() != 4 or argmax.shape != _argmax_shape(grad.shape) or argmax.dtype != torch.int32:
-        raise ValueError(
-            "argmax must be int32 [K, height, width, C] for a grad of [K, C, height, width], "
-            f"got {argmax.dtype} {list(argmax.shape)} for {list(grad.shape)}"
-        )
+    if argmax.shape != grad.shape or argmax.dtype != torch.int32:
+        got = f"{argmax.dtype} {list(argmax.shape)}"
+        raise ValueError(f"argmax must be int32 {list(grad.shape)}, as the forward pass made it, got {got}")
+    _checks.check_real("argmax", argmax)
     _checks.check_beside("argmax", argmax, "grad", grad)
     argmax = argmax.contiguous()
     layout = Layout(sizes, channels_last)
@@ -130,6 +123,13 @@ class _MaxPool(torch.autograd.Function):
         return None, None, None, *levels
 
 
+def _in_output_order(argmax: Tensor) -> Tensor:
+    """The argmax has the output's shape but the kernels' own order: see csrc/common/roi_pool.h."""
+    count, _, height, width = argmax.shape
+    groups = [group.reshape(count, height, width, group.shape[1]) for group in argmax.split(16, dim=1)]
+    return torch.cat(groups, dim=3).permute(0, 3, 1, 2)
+
+
 class _MaxPoolBackward(torch.autograd.Function):
     """The backward pass sends each bin to its winner, so its own backward pass reads each winner."""
 
@@ -143,7 +143,7 @@ class _MaxPoolBackward(torch.autograd.Function):
     def backward(ctx: Any, *levels: Tensor) -> tuple[Tensor | None, ...]:
         rois, argmax = ctx.saved_tensors
         maps = torch.cat([level.flatten(2) for level in levels], dim=2)
-        winners = argmax.permute(0, 3, 1, 2)
+        winners = _in_output_order(argmax)
         images = rois[:, 0].long()[:, None, None, None]
         channels = torch.arange(maps.shape[1], device=maps.device)[:, None, None]
         cells = torch.where(winners == -1, 0, winners.long() % 2**32)

@@ -84,7 +84,8 @@ def batched_nms(
         best, rest = rest[:1], rest[1:]
         keep.append(int(best))
         too_close = box_iou(boxes[best], boxes[rest])[0] > iou_threshold
-        rest = rest[~(too_close & (idxs[rest] == idxs[best]))]
+        same_class = (idxs[rest] == idxs[best]) | (idxs[rest].isnan() & idxs[best].isnan())
+        rest = rest[~(too_close & same_class)]
     return rest.new_tensor(keep)
 
 

@@ -5,9 +5,21 @@
 
 namespace roiops {
 
-// The argmax is [roi_count, bins_y, bins_x, channels], because the kernels hold channels side by side.
-// It names a cell as Level::first_cell counts them, or none for an empty bin.
+// The argmax names a cell as Level::first_cell counts them, or none for an empty bin.
 constexpr uint32_t kNoCell = 0xffffffffu;
+constexpr int kArgmaxGroup = 16;
+
+// A RoI's argmax is [group of 16 channels][bin][channel in the group], with a narrower last group. So the
+// channels that kernels hold side by side share a cache line, and a group's lines follow each other.
+struct ArgmaxRun {
+  int64_t first;  // one channel's first bin
+  int step;       // from bin to bin
+};
+
+ROIOPS_INLINE ArgmaxRun argmax_run(int64_t roi, int channel, int channels, int bins) {
+  const int group = channel & -kArgmaxGroup;
+  return {(roi * channels + group) * bins + (channel - group), lesser(kArgmaxGroup, channels - group)};
+}
 
 // One axis of a RoI, cut into bins.
 struct PoolAxis {
@@ -26,7 +38,8 @@ struct PoolAxis {
 };
 
 ROIOPS_INLINE PoolAxis pool_axis(double low, double high, int bins, int size) {
-  return {round(low), greater(round(low), round(high)), bins, size};
+  const double first = clamp(round(low), -1e300, 1e300);  // keeps the products finite
+  return {first, clamp(round(high), first, 1e300), bins, size};
 }
 
 // The first maximum wins, but a NaN always takes over, as in max_pool2d. W may be a CPU vector.

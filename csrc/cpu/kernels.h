@@ -18,6 +18,7 @@ struct Tile {
   int level, image;
   Window window;
   bool in_place;  // too few reads to repay a slab, so they go to the map, a channel at a time
+  bool first;     // of its image, whose gradient is therefore still zero
   const int64_t* rois;
   int64_t roi_count;
 };
@@ -44,6 +45,8 @@ struct Kernels {
   int vector_bytes;
   // `bins` holds bins_y row spans and then bins_x column spans for each RoI.
   void (*roi_pool_forward)(const PoolingTask& task, const Span* bins, uint32_t* argmax);
+  // The tile's window spans whole rows.
+  void (*roi_pool_backward)(const PoolingTask& task, const uint32_t* argmax);
   Sweep<float> nms_sweep_float;
   Sweep<double> nms_sweep_double;
   void (*box_iou)(const BoxIou& p, int64_t begin_row, int64_t end_row);

@@ -37,34 +37,30 @@ void fill_void_rows(const Pooling& p, const std::vector<Footprint>& footprints) 
   });
 }
 
-RoisByMap::RoisByMap(const std::vector<Footprint>& footprints) {
-  for (size_t index = 0; index < footprints.size(); ++index) {
-    if (footprints[index].finite) rois.push_back(index);
+PoolingPlan::PoolingPlan(const Pooling& p, const std::vector<Footprint>& footprints, int vector_bytes)
+    : p_(p),
+      lanes_(vector_bytes / (p.dtype == DType::kFloat64 ? 8 : 4)),
+      slab_channels_(lanes_ * kSlabVectors),
+      cell_bytes_(vector_bytes * (fills_deep_slab(p.channels, lanes_) ? kSlabVectors : 1)) {
+  for (int64_t index = 0; index < p.roi_count; ++index) {
+    if (footprints[index].finite) order_.push_back(index);
   }
   const auto before = [&](int64_t a, int64_t b) {
     return std::pair(footprints[a].level, footprints[a].image) <
            std::pair(footprints[b].level, footprints[b].image);
   };
-  if (!std::is_sorted(rois.begin(), rois.end(), before)) std::stable_sort(rois.begin(), rois.end(), before);
-  for (size_t i = 0; i < rois.size(); ++i) {
-    if (i == 0 || before(rois[i - 1], rois[i])) starts.push_back(i);
-  }
-  starts.push_back(rois.size());
-}
-
-PoolingPlan::PoolingPlan(const Pooling& p, const std::vector<Footprint>& footprints, int vector_bytes)
-    : p_(p),
-      lanes_(vector_bytes / (p.dtype == DType::kFloat64 ? 8 : 4)),
-      slab_channels_(lanes_ * kSlabVectors),
-      cell_bytes_(vector_bytes * (fills_deep_slab(p.channels, lanes_) ? kSlabVectors : 1)),
-      groups_(footprints) {
-  for (int64_t map = 0; map < groups_.maps(); ++map) {
+  if (!std::is_sorted(order_.begin(), order_.end(), before))
+    std::stable_sort(order_.begin(), order_.end(), before);
+  for (auto first = order_.begin(); first != order_.end();) {
+    const auto last = std::upper_bound(first, order_.end(), *first, before);
     first_tiles_.push_back(tiles_.size());
-    add_tiles(footprints, &groups_.rois[groups_.starts[map]], groups_.starts[map + 1] - groups_.starts[map]);
+    add_tiles(footprints, &*first, last - first);
+    first = last;
   }
   first_tiles_.push_back(tiles_.size());
   for (const Tile& tile : tiles_) {
-    if (!tile.in_place) slab_bytes_ = greater<size_t>(slab_bytes_, tile.window.cells() * cell_bytes_);
+    if (!tile.in_place)
+      slab_bytes_ = greater<size_t>(slab_bytes_, (tile.window.cells() + lanes_) * cell_bytes_);
   }
 }
 
@@ -91,7 +87,7 @@ void PoolingPlan::add_tiles(const std::vector<Footprint>& footprints, const int6
     const Window window = widened(footprints[rois[i]].window, level);
     const double reads = footprints[rois[i]].reads + bins;
     const double in_place = reads * p_.channels * kInPlaceCost, copied = slab_cost(window, reads);
-    tiles_.push_back({level, image, window, in_place < copied, rois + i, 1});
+    tiles_.push_back({level, image, window, in_place < copied, i == 0, rois + i, 1});
     cost_alone += lesser(in_place, copied);
     all_reads += reads;
     if (!window.empty()) all = all.empty() ? window : Window{hull(all.y, window.y), hull(all.x, window.x)};
@@ -99,7 +95,7 @@ void PoolingPlan::add_tiles(const std::vector<Footprint>& footprints, const int6
   const double cost_together = slab_cost(all, all_reads);
   if (cost_together < cost_alone) {
     tiles_.resize(first_tile);
-    tiles_.push_back({level, image, all, false, rois, count});
+    tiles_.push_back({level, image, all, false, true, rois, count});
   }
   work_ += lesser(cost_together, cost_alone) / 2;
 }

@@ -39,16 +39,6 @@ std::vector<Footprint> footprints_of(const Pooling& p, Describe describe) {
 // Gives the RoIs that are not finite a row of NaN.
 void fill_void_rows(const Pooling& p, const std::vector<Footprint>& footprints);
 
-// The finite RoIs of each level and image, in their own order.
-struct RoisByMap {
-  explicit RoisByMap(const std::vector<Footprint>& footprints);
-
-  int64_t maps() const { return starts.size() - 1; }
-
-  std::vector<int64_t> rois;
-  std::vector<int64_t> starts;  // where each map's RoIs start, then the end
-};
-
 // The tiles depend on the input alone, never on the thread count, and keep each image's RoIs in order.
 class PoolingPlan {
  public:
@@ -99,7 +89,7 @@ class PoolingPlan {
   const Pooling& p_;
   int lanes_, slab_channels_;
   int64_t cell_bytes_;
-  RoisByMap groups_;
+  std::vector<int64_t> order_;  // the finite RoIs by level and image
   std::vector<Tile> tiles_;
   std::vector<size_t> first_tiles_;  // where each level and image starts in `tiles_`, then the end
   size_t slab_bytes_ = 0;

@@ -33,8 +33,10 @@ __global__ void __launch_bounds__(kThreads)
   const unsigned rows_at_once = kThreads / columns;
   if (i >= rows_at_once * columns) return;
   const Box<W> mine = tile.second[i % columns].box;
-  for (unsigned row = i / columns; row < rows; row += rows_at_once) {
-    static_cast<W*>(p.out)[(top + row) * p.columns + left + i % columns] = iou(tile.first[row].box, mine);
+  W* out = static_cast<W*>(p.out) + (top + i / columns) * p.columns + left + i % columns;
+  for (unsigned row = i / columns; row < rows; row += rows_at_once, out += rows_at_once * p.columns) {
+    const Box<W> other = tile.first[row].box;
+    *out = intersection(other, mine) > 0 ? iou(other, mine) : 0;  // most pairs need no division
   }
 }
 

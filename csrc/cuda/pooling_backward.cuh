@@ -33,7 +33,7 @@ __device__ __forceinline__ void spread_roi(const Pooling& p, const Op& op, int64
                                            const Roi<Work<T>>& roi, int first_channel, Window window,
                                            WarpShared<Work<T>, Op>& shared, Add add) {
   const int lane = threadIdx.x % kWarp, channels = lesser(kWarp, p.channels - first_channel);
-  const int64_t bins = p.bins_y * p.bins_x;
+  const uint32_t bins = p.bins_y * p.bins_x;
   const T* grad = static_cast<const T*>(p.pooled) + (index * p.channels + first_channel) * bins;
   for (int top = 0; top < p.bins_y; top += kPatchRows) {
     for (int left = 0; left < p.bins_x; left += kPatchColumns) {
@@ -43,8 +43,13 @@ __device__ __forceinline__ void spread_roi(const Pooling& p, const Op& op, int64
       if (!wanted) continue;
       // The gradient is channel-major, so it is read with lanes along bins and turned in shared memory.
       if (mine) {
-#pragma unroll 8
-        for (int c = 0; c < channels; ++c) shared.grad[c][lane] = widen(grad[c * bins + y * p.bins_x + x]);
+        // Lanes past the last channel get it again, so that nothing stands between the loads.
+        T values[kWarp];
+#pragma unroll
+        for (int c = 0; c < kWarp; ++c)
+          values[c] = *cell_at(grad + y * p.bins_x + x, lesser(c, channels - 1), bins * sizeof(T));
+#pragma unroll
+        for (int c = 0; c < kWarp; ++c) shared.grad[c][lane] = widen(values[c]);
       }
       __syncwarp();
       const Patch<Work<T>> patch{index,
@@ -63,8 +68,7 @@ template <class T>
 constexpr int kBackwardWarps = sizeof(Work<T>) == 8 ? 2 : 4;  // what 48 KB of shared memory holds
 template <class T>
 constexpr int kBackwardThreads = kBackwardWarps<T> * kWarp;
-// Left to itself, the compiler spills a few registers to fit one more block.
-constexpr int kOwnedBlocksPerSm = 4;
+constexpr int kBackwardBlocksPerSm = 4;
 
 template <class T, class Op>
 struct AtomicShared {
@@ -84,10 +88,11 @@ __device__ __forceinline__ void sum_with_atomics(const Pooling& p, const Op& op)
   const Level& level = p.levels[roi.level];
   const int first_channel = static_cast<int>(task % slabs) * kWarp;
   W* plane = plane_of<W>(level, roi.image, lesser<int>(first_channel + threadIdx.x % kWarp, p.channels - 1));
-  const int64_t row_stride = level.row_stride, column_stride = level.column_stride;
+  const uint32_t width = level.width, cell_bytes = cell_bytes_of<W>(level);
   spread_roi<T>(p, op, index, roi, first_channel, {{0, level.height}, {0, level.width}},
-                shared.warps[threadIdx.x / kWarp],
-                [=](int y, int x, W value) { atomicAdd(plane + y * row_stride + x * column_stride, value); });
+                shared.warps[threadIdx.x / kWarp], [=](int y, int x, W value) {
+                  atomicAdd(const_cast<W*>(cell_at(plane, y * width + x, cell_bytes)), value);
+                });
 }
 
 // A tile has one cell for each lane.
@@ -108,7 +113,7 @@ __device__ __forceinline__ bool may_reach(W from, W to, Span cells) {
 template <class T, class Op>
 struct OwnedShared {
   WarpShared<Work<T>, Op> warps[kBackwardWarps<T>];
-  Work<T> sums[kBackwardWarps<T>][kWarp][kWarp + 1];  // by warp, channel and cell
+  Work<T> sums[kBackwardWarps<T>][kWarp][kWarp];  // by warp, cell and channel: each lane stays in its bank
 };
 
 // One block owns a tile of one image for 32 channels. Each warp visits its share of the RoIs in order, with
@@ -131,9 +136,9 @@ __device__ __forceinline__ void sum_in_owned_tiles(const Pooling& p, const Op& o
   const Window window{{top, lesser(top + kTileRows, level.height)},
                       {left, lesser(left + kTileColumns, level.width)}};
 
-  W* sums = shared.sums[warp][lane];
+  W(*sums)[kWarp] = shared.sums[warp];
 #pragma unroll
-  for (int cell = 0; cell < kWarp; ++cell) sums[cell] = 0;
+  for (int cell = 0; cell < kWarp; ++cell) sums[cell][lane] = 0;
   for (int64_t first = warp; first < p.roi_count; first += kWarps * kWarp) {
     bool near = false;
     if (first + lane * kWarps < p.roi_count) {
@@ -144,8 +149,17 @@ __device__ __forceinline__ void sum_in_owned_tiles(const Pooling& p, const Op& o
     for (unsigned pending = __ballot_sync(kAllLanes, near); pending; pending &= pending - 1) {
       const int64_t index = first + (__ffs(pending) - 1) * kWarps;
       spread_roi<T>(p, op, index, read_roi<W>(p, index), first_channel, window, shared.warps[warp],
-                    [=](int y, int x, W value) { sums[(y - top) * kTileColumns + x - left] += value; });
+                    [=](int y, int x, W value) { sums[(y - top) * kTileColumns + x - left][lane] += value; });
     }
+  }
+  __syncthreads();
+
+  W(*totals)[kWarp + 1] = shared.warps[0].grad;  // by channel and cell
+  for (int cell = warp; cell < kWarp; cell += kWarps) {
+    W sum = 0;
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) sum += shared.sums[w][cell][lane];
+    totals[lane][cell] = sum;
   }
   __syncthreads();
 
@@ -154,11 +168,8 @@ __device__ __forceinline__ void sum_in_owned_tiles(const Pooling& p, const Op& o
     const int c = level.channel_stride == 1 ? lane : other, cell = level.channel_stride == 1 ? other : lane;
     const int y = top + cell / kTileColumns, x = left + cell % kTileColumns;
     if (first_channel + c >= p.channels || y >= level.height || x >= level.width) continue;
-    W sum = 0;
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) sum += shared.sums[w][c][cell];
     plane_of<T>(level, image, first_channel + c)[y * level.row_stride + x * level.column_stride] =
-        narrow<T>(sum);
+        narrow<T>(totals[c][cell]);
   }
 }
 

@@ -1,6 +1,6 @@
 // The forward pass of any pooling op. A block takes one RoI, a slab of channels and up to 49 bins, whose
 // geometry it works out once into shared memory. An op supplies that geometry (`describe`) and the value of
-// one bin for a few channels (`pool`).
+// one bin for a few channels (`pool`). A level's cells must be evenly spaced, less than 4 GB apart.
 #pragma once
 
 #include "common/pooling.h"
@@ -12,6 +12,8 @@ namespace roiops::cuda {
 // It is odd, so rows of this length start in different shared-memory banks.
 constexpr int kBlockBins = 49;
 constexpr int kForwardThreads = 7 * kWarp;
+// Left to itself, the compiler spills registers or serialises loads to fit one more block.
+constexpr int kForwardBlocksPerSm = 3;
 
 template <class T>
 constexpr int kPackSize = 16 / sizeof(T);
@@ -23,6 +25,12 @@ __device__ __forceinline__ Roi<W> checked_roi(const Pooling& p, int64_t index) {
   assert(roi.has_image && "roiops: a RoI's image index is not a whole number within the batch");
   return roi;
 }
+
+// A place in the output.
+struct Element {
+  int64_t roi;
+  int channel, bin;
+};
 
 // Which part of the output a block computes.
 struct ForwardBlock {
@@ -55,7 +63,7 @@ __device__ __forceinline__ bool begin_block(const Pooling& p, const Op& op, cons
     for (int i = threadIdx.x; i < block.channels.size() * block.bins; i += kForwardThreads) {
       const int channel = block.channels.begin + i / block.bins, bin = block.first_bin + i % block.bins;
       static_cast<T*>(p.pooled)[(block.roi * p.channels + channel) * block.all_bins + bin] = narrow<T>(NAN);
-      op.skip((block.roi * block.all_bins + bin) * p.channels + channel);
+      op.skip(p, {block.roi, channel, bin});
     }
     return false;
   }
@@ -67,16 +75,27 @@ __device__ __forceinline__ bool begin_block(const Pooling& p, const Op& op, cons
   return true;
 }
 
+// Both readers take a cell's number in row order, which makes an address one multiply-add.
+template <class T>
+__device__ __forceinline__ const T* cell_at(const T* plane, uint32_t cell, uint32_t cell_bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(plane) + uint64_t{cell} * cell_bytes);
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t cell_bytes_of(const Level& level) {
+  return static_cast<uint32_t>(level.column_stride * sizeof(T));
+}
+
 // Reads 16 bytes of neighbouring channels.
 template <class T>
 struct PackReader {
   static constexpr int kChannels = kPackSize<T>;
   static constexpr bool kWhole = true;
   const T* data;
-  int64_t row_stride, column_stride;
+  uint32_t cell_bytes;
 
-  __device__ __forceinline__ Pack<T, kChannels> operator()(int y, int x) const {
-    return *reinterpret_cast<const Pack<T, kChannels>*>(data + y * row_stride + x * column_stride);
+  __device__ __forceinline__ Pack<T, kChannels> operator()(uint32_t cell) const {
+    return *reinterpret_cast<const Pack<T, kChannels>*>(cell_at(data, cell, cell_bytes));
   }
 };
 
@@ -86,14 +105,16 @@ struct PlaneReader {
   static constexpr int kChannels = 4;
   static constexpr bool kWhole = false;
   const T* data;
-  int64_t row_stride, column_stride, channel_stride;
+  uint32_t cell_bytes;
+  int64_t channel_stride;
   int present;
 
-  __device__ __forceinline__ Pack<T, kChannels> operator()(int y, int x) const {
-    const T* cell = data + y * row_stride + x * column_stride;
+  __device__ __forceinline__ Pack<T, kChannels> operator()(uint32_t cell) const {
     Pack<T, kChannels> values;
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) values.at[c] = c < present ? cell[c * channel_stride] : T{};
+    for (int c = 0; c < kChannels; ++c) {
+      values.at[c] = c < present ? *cell_at(data + c * channel_stride, cell, cell_bytes) : T{};
+    }
     return values;
   }
 };
@@ -105,7 +126,7 @@ bool reads_in_packs(const Pooling& p) {
   for (int i = 0; i < p.level_count; ++i) {
     const Level& level = p.levels[i];
     packs = packs && level.channel_stride == 1 && reinterpret_cast<uintptr_t>(level.data) % 16 == 0 &&
-            (level.image_stride | level.row_stride | level.column_stride) % kPackSize<T> == 0;
+            (level.image_stride | level.column_stride) % kPackSize<T> == 0;
   }
   return packs;
 }
@@ -131,26 +152,27 @@ __device__ __forceinline__ void pool_channel_last(const Pooling& p, const Op& op
   const int lane = threadIdx.x % kWarp, channel = block.channels.begin + lane * kPack;
   if (channel < block.channels.end) {
     const Level& level = p.levels[roi.level];
-    const PackReader<T> read{plane_of<const T>(level, roi.image, channel), level.row_stride,
-                             level.column_stride};
+    const PackReader<T> read{plane_of<const T>(level, roi.image, channel), cell_bytes_of<T>(level)};
     for (int bin = threadIdx.x / kWarp; bin < block.bins; bin += kForwardThreads / kWarp) {
       Work<T> values[kPack];
-      op.pool(p, roi, shared.table[bin], read,
-              (block.roi * block.all_bins + block.first_bin + bin) * p.channels + channel, values);
+      op.pool(p, roi, shared.table[bin], read, {block.roi, channel, block.first_bin + bin}, values);
 #pragma unroll
       for (int c = 0; c < kPack; ++c) shared.staged[c][lane][bin] = narrow<T>(values[c]);
     }
   }
   __syncthreads();
 
-  // Consecutive threads write consecutive elements. Stepping (channel, bin) spares a division for each.
-  T* out = static_cast<T*>(p.pooled) + (block.roi * p.channels + block.channels.begin) * block.all_bins +
-           block.first_bin;
-  const unsigned bins = block.bins, channels = block.channels.size();
-  const unsigned channel_step = kForwardThreads / bins, bin_step = kForwardThreads % bins;
-  for (unsigned c = threadIdx.x / bins, bin = threadIdx.x % bins; c < channels; c += channel_step) {
-    out[int64_t{c} * block.all_bins + bin] = shared.staged[c % kPack][c / kPack][bin];
-    if ((bin += bin_step) >= bins) bin -= bins, ++c;
+  // A thread keeps to one bin and one place in the pack, so that both of its addresses move in fixed steps.
+  // Where the block has all the bins, consecutive threads write consecutive elements.
+  constexpr int kAtOnce = kForwardThreads / kBlockBins;
+  const int bin = threadIdx.x % kBlockBins, first = threadIdx.x / kBlockBins;
+  if (bin >= block.bins || first >= kAtOnce) return;
+  T* out = static_cast<T*>(p.pooled) +
+           (block.roi * p.channels + block.channels.begin + first) * block.all_bins + block.first_bin + bin;
+#pragma unroll
+  for (int c = 0; c < kPack * kWarp; c += kAtOnce, out += int64_t{kAtOnce} * block.all_bins) {
+    if (c + first >= block.channels.size()) break;
+    *out = shared.staged[c % kPack + first % kPack][c / kPack + first / kPack][bin];
   }
 }
 
@@ -173,11 +195,10 @@ __device__ __forceinline__ void pool_planar(const Pooling& p, const Op& op) {
   for (int i = threadIdx.x; i < ceil_div(block.channels.size(), kGroup) * block.bins; i += kForwardThreads) {
     const int channel = block.channels.begin + i / block.bins * kGroup,
               bin = block.first_bin + i % block.bins;
-    const PlaneReader<T> read{plane_of<const T>(level, roi.image, channel), level.row_stride,
-                              level.column_stride, level.channel_stride, block.channels.end - channel};
+    const PlaneReader<T> read{plane_of<const T>(level, roi.image, channel), cell_bytes_of<T>(level),
+                              level.channel_stride, block.channels.end - channel};
     Work<T> values[kGroup];
-    op.pool(p, roi, shared.table[i % block.bins], read,
-            (block.roi * block.all_bins + bin) * p.channels + channel, values);
+    op.pool(p, roi, shared.table[i % block.bins], read, {block.roi, channel, bin}, values);
     T* out = static_cast<T*>(p.pooled) + (block.roi * p.channels + channel) * block.all_bins + bin;
 #pragma unroll
     for (int c = 0; c < kGroup; ++c) {

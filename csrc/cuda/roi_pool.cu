@@ -22,50 +22,61 @@ struct MaxOfBin {
     return bin_window(p, roi, y, x);
   }
 
-  __device__ __forceinline__ void skip(int64_t element) const {
-    if (kRecord) argmax[element] = kNoCell;
+  __device__ __forceinline__ uint32_t* winner_of(const Pooling& p, Element element) const {
+    const ArgmaxRun run = argmax_run(element.roi, element.channel, p.channels, p.bins_y * p.bins_x);
+    return argmax + run.first + int64_t{element.bin} * run.step;
   }
 
-  // `element` is the first channel's place in the argmax.
+  __device__ __forceinline__ void skip(const Pooling& p, Element element) const {
+    if (kRecord) *winner_of(p, element) = kNoCell;
+  }
+
   template <class Reader>
   __device__ __forceinline__ void pool(const Pooling& p, const Roi<W>& roi, const Bin bin, const Reader& read,
-                                       int64_t element, W (&best)[Reader::kChannels]) const {
+                                       Element element, W (&best)[Reader::kChannels]) const {
     constexpr int kChannels = Reader::kChannels, kInFlight = 4;
     const uint32_t width = p.levels[roi.level].width, first_cell = p.levels[roi.level].first_cell;
+    uint32_t cell = bin.y.begin * width + bin.x.begin, row_last = cell + bin.x.size() - 1;
+    const uint32_t last = row_last + (bin.y.size() - 1) * width, to_next_row = width - bin.x.size() + 1;
     Pack<uint32_t, kChannels> winner;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       best[c] = bin.empty() ? W(0) : W(-INFINITY);
-      winner.at[c] = bin.empty() ? kNoCell : first_cell + bin.y.begin * width + bin.x.begin;
+      winner.at[c] = bin.empty() ? kNoCell - first_cell : cell;
     }
     // Cells are loaded four at a time in row order. Past the end the last one repeats, which changes nothing.
-    int y = bin.y.begin, x = bin.x.begin;
     for (bool more = !bin.empty(); more;) {
-      decltype(read(0, 0)) values[kInFlight];
       uint32_t cells[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        values[i] = read(y, x);
-        cells[i] = first_cell + y * width + x;
-        const bool row_ends = x + 1 == bin.x.end;
-        more = !row_ends || y + 1 < bin.y.end;
-        if (more) y += row_ends, x = row_ends ? bin.x.begin : x + 1;
+        cells[i] = cell;
+        more = cell != last;
+        const bool row_ends = cell == row_last;
+        cell += !more ? 0 : row_ends ? to_next_row : 1;
+        row_last += row_ends ? width : 0;
       }
+      decltype(read(0)) values[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
+      for (int i = 0; i < kInFlight; ++i) values[i] = read(cells[i]);
 #pragma unroll
-        for (int c = 0; c < kChannels; ++c) {
+      for (int c = 0; c < kChannels; ++c) {
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
           const W value = widen(values[i].at[c]);
           if (beats(value, best[c])) best[c] = value, winner.at[c] = cells[i];
         }
       }
     }
-    if constexpr (kRecord && Reader::kWhole) {
-      *reinterpret_cast<Pack<uint32_t, kChannels>*>(argmax + element) = winner;
-    } else if constexpr (kRecord) {
+    if constexpr (kRecord) {
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        if (c < read.present) argmax[element + c] = winner.at[c];
+      for (int c = 0; c < kChannels; ++c) winner.at[c] += first_cell;
+      if (Reader::kWhole || p.channels % kChannels == 0) {
+        *reinterpret_cast<Pack<uint32_t, kChannels>*>(winner_of(p, element)) = winner;
+      } else if constexpr (!Reader::kWhole) {
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) {
+          if (c < read.present) winner_of(p, element)[c] = winner.at[c];
+        }
       }
     }
   }
@@ -85,23 +96,26 @@ struct ToWinner {
                                          Window window, Tables&, Add add) const {
     if (patch.channel >= p.channels) return;
     const uint32_t width = p.levels[roi.level].width, first_cell = p.levels[roi.level].first_cell;
-    for (int row = 0; row < patch.rows.size(); ++row) {
-      const unsigned wanted = patch.wanted >> row * kPatchColumns & ((1u << kPatchColumns) - 1);
-      if (!wanted) continue;
-      const int64_t first_bin =
-          (patch.roi * p.bins_y + patch.rows.begin + row) * p.bins_x + patch.columns.begin;
-      const uint32_t* winners = argmax + first_bin * p.channels + patch.channel;
-      uint32_t cells[kPatchColumns];  // all loads go out before the first is needed
+    const ArgmaxRun run = argmax_run(patch.roi, patch.channel, p.channels, p.bins_y * p.bins_x);
+    constexpr int kInFlight = 2 * kPatchColumns;  // loads that go out before the first is needed
+#pragma unroll 1
+    for (int first = 0; first < kWarp; first += kInFlight) {
+      const unsigned wanted = patch.wanted >> first;
+      const uint32_t first_bin = (patch.rows.begin + first / kPatchColumns) * p.bins_x + patch.columns.begin;
+      uint32_t cells[kInFlight] = {};
 #pragma unroll
-      for (int i = 0; i < kPatchColumns; ++i)
-        cells[i] = wanted >> i & 1 ? winners[int64_t{i} * p.channels] : kNoCell;
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t bin = first_bin + i / kPatchColumns * p.bins_x + i % kPatchColumns;
+        if (wanted >> i & 1) cells[i] = *cell_at(argmax + run.first, bin, run.step * sizeof(uint32_t));
+      }
 #pragma unroll
-      for (int i = 0; i < kPatchColumns; ++i) {
+      for (int i = 0; i < kInFlight; ++i) {
+        if (!(wanted >> i & 1)) continue;
         // kNoCell, like any other value that is not on this level, falls below the last row.
         const uint32_t y = (cells[i] - first_cell) / width, x = (cells[i] - first_cell) % width;
         if (y - window.y.begin < static_cast<uint32_t>(window.y.size()) &&
             x - window.x.begin < static_cast<uint32_t>(window.x.size())) {
-          add(y, x, patch.grad[row * kPatchColumns + i]);
+          add(y, x, patch.grad[first + i]);
         }
       }
     }
@@ -109,25 +123,25 @@ struct ToWinner {
 };
 
 template <class T, class Op>
-__global__ void __launch_bounds__(kForwardThreads)
+__global__ void __launch_bounds__(kForwardThreads, kForwardBlocksPerSm)
     roi_pool_forward_channel_last(const __grid_constant__ Pooling p, const Op op) {
   pool_channel_last<T>(p, op);
 }
 
 template <class T, class Op>
-__global__ void __launch_bounds__(kForwardThreads)
+__global__ void __launch_bounds__(kForwardThreads, kForwardBlocksPerSm)
     roi_pool_forward_planar(const __grid_constant__ Pooling p, const Op op) {
   pool_planar<T>(p, op);
 }
 
 template <class T, class Op>
-__global__ void __launch_bounds__(kBackwardThreads<T>)
+__global__ void __launch_bounds__(kBackwardThreads<T>, kBackwardBlocksPerSm)
     roi_pool_backward_atomic(const __grid_constant__ Pooling p, const Op op) {
   sum_with_atomics<T>(p, op);
 }
 
 template <class T, class Op>
-__global__ void __launch_bounds__(kBackwardThreads<T>, kOwnedBlocksPerSm)
+__global__ void __launch_bounds__(kBackwardThreads<T>, kBackwardBlocksPerSm)
     roi_pool_backward_owned(const __grid_constant__ Pooling p, const Op op) {
   sum_in_owned_tiles<T>(p, op);
 }

@@ -10,7 +10,7 @@
 namespace roiops::cpu::ROIOPS_ISA {
 
 extern const Kernels kTable{
-    ROIOPS_NAME(ROIOPS_ISA), ROIOPS_VECTOR_BYTES, roi_pool_forward,
+    ROIOPS_NAME(ROIOPS_ISA), ROIOPS_VECTOR_BYTES, roi_pool_forward, roi_pool_backward,
     nms_sweep<float>,        nms_sweep<double>,   box_iou,
 };
 

@@ -18,7 +18,7 @@ template <class W, int kVectors, bool kNan>
 struct SlabView {
   using Scalar = W;
   using Value = Vector<W>;
-  using Index = Lanes<Integer<W>, W>;
+  using Index = Lanes<std::make_unsigned_t<Integer<W>>, W>;
   static constexpr int kDepth = kVectors;
   static constexpr bool kMayHoldNan = kNan;
 
@@ -39,7 +39,7 @@ template <class T>
 struct PlaneView {
   using Scalar = Work<std::remove_const_t<T>>;
   using Value = Scalar;
-  using Index = Integer<Scalar>;
+  using Index = uint32_t;
   static constexpr int kDepth = 1;
   static constexpr bool kMayHoldNan = true;
 

@@ -63,11 +63,19 @@ void to_slab(const Strip<const T> from, Vector<Work<T>>* slab) {
   }
 }
 
-// `to` has consecutive cells. The slab must hold at least one vector's worth of cells.
+// `to` has consecutive cells or consecutive channels. The slab must have room for a vector's worth of cells.
 template <int kDepth, class T>
 void from_slab(const Vector<Work<T>>* slab, const Strip<T> to) {
   using W = Work<T>;
   constexpr int L = kLanes<W>;
+  if (to.cell_stride != 1) {
+    for (int64_t cell = 0; cell < to.cells; ++cell) {
+      for (int v = 0; v * L < to.channels; ++v) {
+        store_up_to(to.data + cell * to.cell_stride + v * L, slab[cell * kDepth + v], to.channels - v * L);
+      }
+    }
+    return;
+  }
   for (int v = 0; v * L < to.channels; ++v) {
     T* planes = to.data + v * L * to.channel_stride;
     const int present = to.channels - v * L;
@@ -106,14 +114,33 @@ ROIOPS_INLINE void for_each_strip(const PoolingTask& task, Span channels, Body b
   }
 }
 
-// Calls body(depth, channels) for the slabs that cover a task's channels.
-template <class W, class Body>
+// Calls body(depth, channels) for the slabs, kDeep vectors deep or one, that cover a task's channels.
+template <class W, int kDeep = kSlabVectors, class Body>
 ROIOPS_INLINE void for_each_slab(Span channels, Body body) {
-  if (fills_deep_slab(channels.size(), kLanes<W>))
-    return body(std::integral_constant<int, kSlabVectors>{}, channels);
-  for (int first = channels.begin; first < channels.end; first += kLanes<W>) {
-    body(std::integral_constant<int, 1>{}, Span{first, lesser(first + kLanes<W>, channels.end)});
+  const auto cover = [&](auto depth) {
+    constexpr int kStep = decltype(depth)::value * kLanes<W>;
+    for (int first = channels.begin; first < channels.end; first += kStep) {
+      body(depth, Span{first, lesser(first + kStep, channels.end)});
+    }
+  };
+  fills_deep_slab(channels.size(), kLanes<W>) ? cover(Constant<kDeep>{}) : cover(Constant<1>{});
+}
+
+// Brings the tile's window of a gradient into the slab, lets `add` add to it there, and puts it back.
+template <int kDepth, class W, class Add>
+ROIOPS_INLINE void add_through_slab(const PoolingTask& task, Span channels, Add add) {
+  Vector<W>* slab = static_cast<Vector<W>*>(task.slab);
+  if (task.tile.first) {
+    memset(slab, 0, task.tile.window.cells() * kDepth * sizeof(Vector<W>));
+  } else {
+    for_each_strip<const W>(task, channels, [&](const Strip<const W>& strip, int64_t first_cell) {
+      to_slab<kDepth, W>(strip, slab + first_cell * kDepth);
+    });
   }
+  add();
+  for_each_strip<W>(task, channels, [&](const Strip<W>& strip, int64_t first_cell) {
+    from_slab<kDepth, W>(slab + first_cell * kDepth, strip);
+  });
 }
 
 }  // namespace roiops::cpu::ROIOPS_ISA

@@ -33,6 +33,12 @@ using Vector = Lanes<W, W>;
 template <class W>
 using Integer = std::conditional_t<sizeof(W) == 8, int64_t, int32_t>;
 
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+  ROIOPS_INLINE constexpr operator int() const { return kValue; }
+};
+
 template <class V, class E>
 ROIOPS_INLINE V splat(E value) {
   return value - V{};  // subtracting zero keeps the sign of -0

@@ -1,0 +1,58 @@
+# Every target but gpu-check does its own set-up, in .venv.
+PYTHON ?= python3
+PINS ?= torch==2.14.1 torchvision==0.29.1
+OUT ?= results/gpu-check
+# A local build needs one architecture: this machine's, or any if it has no GPU. Set it empty for all.
+TORCH_CUDA_ARCH_LIST ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -xE '[0-9.]+' | sort -u),9.0)
+
+RUN := PATH="$(CURDIR)/.venv/bin:$$PATH"
+BUILD := $(RUN) ROIOPS_BUILD_DIR=build/core TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)"
+CORE := CMakeLists.txt setup.py $(shell find csrc -type f)
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# Python itself is not built with ASan, so the runtime has to be loaded first.
+ASAN = $(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)
+
+.PHONY: setup demo test sanitize lint format emulate benchmark package-check gpu-check
+
+setup: .venv/built
+
+.venv/installed: pyproject.toml
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	$(BUILD) python -m pip install $(PINS) -e '.[test,lint]'
+	touch $@ .venv/built
+
+.venv/built: $(CORE) | .venv/installed
+	test -z "$$(find $(CORE) -newer $@)" || $(BUILD) python setup.py --quiet build_ext --inplace
+	touch $@
+
+demo: setup
+	$(RUN) python -m detector.demo
+
+test: setup
+	$(RUN) python -m pytest $(ARGS)
+
+sanitize: setup
+	$(RUN) ROIOPS_SANITIZE=1 LD_PRELOAD="$(ASAN)" ASAN_OPTIONS=detect_leaks=0 \
+		python -m pytest tests/ops tests/emulator --backends cpu,emulated-random --capture=sys $(ARGS)
+
+lint: setup
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) clang-format --dry-run --Werror $(CXX_FILES)
+
+format: setup
+	$(RUN) ruff format .
+	$(RUN) clang-format -i $(CXX_FILES)
+
+emulate: setup
+	$(RUN) python -m tests.emulator $(SCRIPT)
+
+benchmark: setup
+	$(RUN) python -m benchmarks $(ARGS)
+
+package-check: setup
+	$(RUN) bash tools/package-check.sh
+
+gpu-check:
+	PYTHON="$(PYTHON)" bash tools/gpu-check.sh "$(OUT)"

@@ -1,0 +1,49 @@
+"""The places where one suite runs: each CPU instruction set, the emulated CUDA kernels, and real CUDA."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+
+from roiops import _native
+from tests import emulator
+
+# "wide" is AVX-512's vector width on baseline instructions. A sanitized build has it and the baseline.
+_NATIVE = ["baseline"] if emulator.SANITIZED else _native.core.cpu.instruction_sets()
+_CUDA = ["cuda"] if torch.cuda.is_available() and _native.core.cuda and not emulator.SANITIZED else []
+ALL = [
+    *(f"cpu-{name}" for name in [*_NATIVE, "wide"]),
+    *(f"emulated-{order}" for order in emulator.ORDERS),
+    *_CUDA,
+]
+ONE_OF_EACH = [f"cpu-{_NATIVE[-1]}", "emulated-random", *_CUDA]
+
+
+@dataclass(frozen=True)
+class Backend:
+    kind: str  # "cpu", "emulated" or "cuda"
+    device: torch.device
+
+
+@contextmanager
+def _instruction_set(name):
+    core = emulator.core() if name == "wide" or emulator.SANITIZED else _native.core
+    before = core.cpu.instruction_set()
+    core.cpu.select_instruction_set(name)
+    try:
+        with mock.patch.object(_native, "core", core):
+            yield
+    finally:
+        core.cpu.select_instruction_set(before)
+
+
+@contextmanager
+def use(name):
+    kind, _, variant = name.partition("-")
+    torch.manual_seed(0)
+    if kind == "cuda":
+        yield Backend(kind, torch.device("cuda", torch.cuda.current_device()))
+        return
+    with _instruction_set(variant) if kind == "cpu" else emulator.emulated(variant):
+        yield Backend(kind, torch.device("cpu"))

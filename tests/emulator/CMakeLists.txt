@@ -1,0 +1,21 @@
+# The core with its .cu files compiled for the host. It is for tests, and is never shipped.
+cmake_minimum_required(VERSION 3.24)
+project(roiops_emulated LANGUAGES CXX)
+
+option(SANITIZE "Build with ASan and UBSan" OFF)
+add_compile_options(-O1 -Wno-unknown-pragmas -U_FORTIFY_SOURCE)
+if(SANITIZE)
+  add_compile_options(-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+include(../../csrc/core.cmake)
+roiops_add_module(emulated_core)
+# AVX-512's vector width on whatever instructions there are, so that its lane logic runs on any machine.
+roiops_add_instruction_set(emulated_core wide 64 -Wno-psabi)
+
+set(kernels ${ROIOPS_CUDA_SOURCES} planted_faults.cu)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+target_sources(emulated_core PRIVATE ${kernels} scheduler.cpp)
+target_include_directories(emulated_core PRIVATE include)
+target_compile_definitions(emulated_core PRIVATE ROIOPS_EXTRA_ISA=wide ROIOPS_CUDA_VERSION="emulated" ROIOPS_CUDA_ARCHITECTURES="")

@@ -1,0 +1,75 @@
+"""Builds the real CUDA sources for the CPU, and sends the ops on CPU tensors through them."""
+
+import ctypes
+import fcntl
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from unittest import mock
+
+import pybind11
+
+from roiops import _native
+
+ORDERS = ("forward", "reverse", "random")
+SANITIZED = os.environ.get("ROIOPS_SANITIZE") == "1"
+_HERE = Path(__file__).resolve().parent
+
+
+def build(sanitized: bool = SANITIZED) -> Path:
+    """Brings the module up to date, and returns its path."""
+    folder = (
+        _HERE.parents[1] / "build" / ("sanitized" if sanitized else "emulated") / sys.implementation.cache_tag
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    environment = {**os.environ, "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+    environment.pop("LD_PRELOAD", None)
+    options = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
+    configure = ["cmake", "-G", "Ninja", "-S", _HERE, "-B", folder, f"-DSANITIZE={sanitized}", *options]
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for command in [
+            *([] if (folder / "build.ninja").exists() else [configure]),
+            ["cmake", "--build", folder],
+        ]:
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            if done.returncode:
+                raise RuntimeError(
+                    f"building the emulator failed:\n{done.stdout[-6000:]}{done.stderr[-2000:]}"
+                )
+    return folder / f"emulated_core{sysconfig.get_config_var('EXT_SUFFIX')}"
+
+
+@functools.cache
+def core() -> ModuleType:
+    spec = importlib.util.spec_from_file_location("emulated_core", build())
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def controls() -> ctypes.CDLL:
+    library = ctypes.CDLL(core().__file__)
+    library.emulator_last_stream.restype = ctypes.c_void_p
+    library.run_planted_fault.restype = ctypes.c_char_p
+    return library
+
+
+@contextmanager
+def emulated(order: str = "forward") -> Iterator[None]:
+    """Within this, CPU tensors take the CUDA path, with threads and blocks run in `order`."""
+    controls().emulator_set_order(ORDERS.index(order))
+
+    def run_cuda(kernel, device, arguments):
+        getattr(core().cuda, kernel)(*arguments, 0)
+
+    with mock.patch.multiple(_native, core=core(), uses_cuda=lambda tensor: True, run_cuda=run_cuda):
+        yield

@@ -1,0 +1,66 @@
+"""What the compilers made of the core."""
+
+import importlib.util
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from roiops import _native
+
+CORE = _native.core.__file__
+needs_cuda = pytest.mark.skipif(_native.core.cuda is None, reason="built without CUDA")
+
+
+def cuobjdump(*options):
+    triton = importlib.util.find_spec("triton")
+    bundled = str(Path(triton.origin).parent / "backends/nvidia/bin") if triton else ""
+    tool = shutil.which("cuobjdump") or shutil.which("cuobjdump", path=bundled)
+    if tool is None:
+        pytest.skip("there is no cuobjdump")
+    return subprocess.check_output([tool, *options, CORE], text=True)
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    found = re.findall(
+        r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump("-res-usage")
+    )
+    assert len(found) > 30
+    return found
+
+
+@needs_cuda
+def test_no_kernel_uses_the_stack_or_spills(kernels):
+    assert [name for name, stack, local in kernels if (stack, local) != ("0", "0")] == []
+
+
+@needs_cuda
+def test_kernel_names_hold_op_and_direction(kernels):
+    ops = "roi_pool|nms|grid_anchors|box_iou|encode_boxes|decode_boxes"
+    assert [name for name, *_ in kernels if not re.search(rf"\d({ops})_(forward|backward)", name)] == []
+
+
+@needs_cuda
+def test_device_asserts_survive_the_release_build():
+    assert "__assertfail" in cuobjdump("-symbols")
+
+
+def test_the_core_links_neither_torch_nor_a_cuda_library():
+    needed = re.findall(r"NEEDED\s+(\S+)", subprocess.check_output(["objdump", "-p", CORE], text=True))
+    assert needed
+    assert [name for name in needed if re.search("torch|c10|cuda", name)] == []
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors have one instruction set")
+def test_wide_instructions_stay_in_their_own_namespace():
+    listing = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", CORE], text=True)
+    functions = re.findall(r"<(\S+)>:\n(.*?)\n\n", listing, flags=re.DOTALL)
+    with_avx = {name for name, code in functions if re.search(r"\tv\w+ .*%[xyz]mm", code)}
+    with_avx512 = {name for name, code in functions if "%zmm" in code}
+    assert with_avx512 < with_avx
+    assert {name for name in with_avx if not re.search("4avx2|6avx512", name)} == set()
+    assert {name for name in with_avx512 if "6avx512" not in name} == set()

@@ -1,0 +1,19 @@
+"""`python -m roiops`."""
+
+import roiops
+from roiops import _native
+from roiops.__main__ import main
+
+
+def test_it_reports_the_build_and_passes(capsys):
+    assert main() == 0
+    assert f"CPU: {_native.core.cpu.instruction_set()} in use" in capsys.readouterr().out
+
+
+def test_a_mismatch_fails_it(monkeypatch, capsys):
+    real = roiops.box_iou
+    monkeypatch.setattr(roiops, "box_iou", lambda *boxes: real(*boxes) + 0.01)
+    assert main() == 1
+    assert {line.split()[1] for line in capsys.readouterr().out.splitlines() if "FAILED" in line} == {
+        "box_iou"
+    }
