@@ -20,17 +20,18 @@ from detector.model_file import MODEL_NAME, load_model, save_model
 from detector.report import JSON_NAME, write_report
 from detector.sizing import fit_sizes
 from detector.train import train
-from detector.voc import ALL, list_splits, read_voc
+from detector.voc import ALL, list_splits, read_list, read_voc
 
 
 def run_train(args: Namespace) -> None:
-    """Train on a VOC folder and write the model file."""
+    """Train on a VOC folder, write the model file, and score it on the `val` list if that was held out."""
     path = args.out / MODEL_NAME
     if path.exists() and not args.overwrite:
         raise DetectorError(f"{path}: already exists; choose another --out folder, or pass --overwrite")
     device = pick_device(args.device)
     split = args.split or _training_split(args.data)
     dataset = _read(args.data, split)
+    validation = _read(args.data, "val") if split == "train" and _has_validation(args.data) else None
     sizes = fit_sizes(dataset, args.min_size)
     try:
         config = ModelConfig(dataset.classes, trunk=args.trunk, **sizes)
@@ -51,6 +52,8 @@ def run_train(args: Namespace) -> None:
     train(model, dataset, replace(schedule, trunk_rate=1.0) if args.from_scratch else schedule)
     save_model(model, path)
     print(f"wrote {path}")
+    if validation and validation.has_objects:
+        print(f"AP on 'val':\n{evaluate(model, validation).table()}")
 
 
 def run_eval(args: Namespace) -> None:
@@ -78,6 +81,10 @@ def _training_split(root: Path) -> str:
     """`train` or `trainval`; everything if the folder has no lists at all."""
     splits = list_splits(root)
     return next((name for name in ("train", "trainval") if name in splits), "train" if splits else ALL)
+
+
+def _has_validation(root: Path) -> bool:
+    return "val" in list_splits(root) and bool(read_list(root, "val"))
 
 
 def _read(root: Path, split: str) -> Dataset:

@@ -30,3 +30,8 @@ class Dataset:
     def classes(self) -> tuple[str, ...]:
         """The class names, sorted."""
         return tuple(sorted({name for sample in self.samples for name in sample.names}))
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether any box is left once the ignored ones are set aside."""
+        return not all(sample.ignored.all() for sample in self.samples)

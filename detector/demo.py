@@ -8,7 +8,7 @@ from pathlib import Path
 from detector import cli
 from detector.scenes import HEIGHT, write_scenes
 
-STEPS = 500
+STEPS = 400
 SCENES = {"train": 600, "test": 60}
 DRAWN = 8
 

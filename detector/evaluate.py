@@ -31,7 +31,7 @@ class Evaluation:
 
 def evaluate(model: FasterRCNN, dataset: Dataset) -> Evaluation:
     """Score a model in eval mode. Classes are matched by name, and one that the model lacks scores 0."""
-    if all(sample.ignored.all() for sample in dataset.samples):
+    if not dataset.has_objects:
         raise DetectorError("there is nothing to score: no image of the split has a usable box")
     names = dict.fromkeys([*model.config.classes, *dataset.classes])
     labels = {name: label for label, name in enumerate(names, 1)}

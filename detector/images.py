@@ -13,10 +13,10 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", "
 
 
 def read_image(path: str | Path) -> Image.Image:
-    """Decode an image as a viewer shows it: turned by its EXIF tag, with transparency over white."""
+    """Decode an image as a viewer shows it: 8-bit RGB, turned by its EXIF tag."""
     try:
         with Image.open(path) as stored:
-            return _to_rgb(ImageOps.exif_transpose(stored))
+            return to_rgb(ImageOps.exif_transpose(stored))
     except UnidentifiedImageError as error:
         raise DetectorError(f"{path}: not an image in a known format") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -29,7 +29,8 @@ def to_tensor(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
+    """An image of any mode as 8-bit RGB, with transparency over white."""
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit values at 255.
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))

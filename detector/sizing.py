@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.config import ModelConfig
 from detector.data import Dataset
 from detector.errors import DetectorError
 from detector.transforms import input_scale
@@ -19,7 +20,7 @@ SIZE_STEP = 1.6  # at most this factor between neighbouring anchors, so that eve
 
 
 def fit_sizes(dataset: Dataset, min_size: int | None = None) -> dict[str, Any]:
-    """`ModelConfig`'s input and anchor settings for a data set, in which each class has an equal say."""
+    """`ModelConfig`'s scale, anchors and limits for a data set, in which each class has an equal say."""
     sides, names = [], []
     for sample in dataset.samples:
         boxes = sample.boxes[~sample.ignored]
@@ -37,7 +38,14 @@ def fit_sizes(dataset: Dataset, min_size: int | None = None) -> dict[str, Any]:
     min_size = min_size or 16 * round(float(np.clip(wanted, *MIN_SIZES)) / 16)
     sizes = _spread(max(smallest * min_size, 8), max(largest * min_size, 8), SIZE_STEP)
     wide, tall = np.clip(_quantiles(height / width, weights, (0.05, 0.95)), 1 / 8, 8)
+    # The usual limits would cut off the detections of a crowded image.
+    crowd = max(len(sample.names) for sample in dataset.samples)
+    detections = max(ModelConfig.max_detections, 2 * crowd)
     return {
+        "max_detections": detections,
+        "test_proposals": tuple(
+            n * detections // ModelConfig.max_detections for n in ModelConfig.test_proposals
+        ),
         "min_size": min_size,
         "max_size": min_size * MAX_ASPECT,
         "anchor_sizes": tuple(float(round(size)) for size in sizes),

@@ -25,6 +25,10 @@ class Trunk(nn.Module):
         self.channels: int = body.feature_info.channels()[-1]
         self.mean: tuple[float, ...] = tuple(body.pretrained_cfg["mean"])
         self.std: tuple[float, ...] = tuple(body.pretrained_cfg["std"])
+        if not self._is_convolutional():
+            raise DetectorError(
+                f"the trunk {name} does not give a stride-{STRIDE} map for images of any size"
+            )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.body(images)[-1]
@@ -50,6 +54,15 @@ class Trunk(nn.Module):
             if norm.affine and not norm.weight.requires_grad:
                 norm.eval()
         return self
+
+    @torch.no_grad()
+    def _is_convolutional(self) -> bool:
+        try:
+            return self.eval()(torch.zeros(1, 3, 5 * STRIDE, 6 * STRIDE)).shape == (1, self.channels, 5, 6)
+        except (AssertionError, RuntimeError):  # how timm's fixed-size networks refuse an input
+            return False
+        finally:
+            self.train()
 
     def _batch_norms(self) -> list[nn.BatchNorm2d]:
         return [module for module in self.modules() if isinstance(module, nn.BatchNorm2d)]

@@ -46,7 +46,7 @@ def read_voc(root: Path, split: str) -> Dataset:
             for name in sorted(images.keys() - names)
         ]
     else:
-        names = _read_list(root, split)
+        names = read_list(root, split)
     for name in tqdm(names, desc=f"reading {split}", unit="image", leave=False, delay=1):
         try:
             if name not in annotations:
@@ -80,7 +80,7 @@ def _index(folder: Path, suffixes: Iterable[str]) -> Index:
     return dict(index)
 
 
-def _read_list(root: Path, split: str) -> list[str]:
+def read_list(root: Path, split: str) -> list[str]:
     """The distinct names in an image list, without any file suffix."""
     path = root / "ImageSets" / "Main" / f"{split}.txt"
     if not path.is_file():

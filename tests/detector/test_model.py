@@ -94,6 +94,7 @@ def test_freezing_fixes_the_early_layers_and_all_batch_norm():
     torch.testing.assert_close(trunk.state_dict(), before, rtol=0, atol=0)
 
 
-def test_an_unknown_trunk_is_named():
-    with pytest.raises(DetectorError, match="resnet19"):
-        Trunk("resnet19", pretrained=False)
+@pytest.mark.parametrize("name", ["resnet19", "test_vit", "swin_tiny_patch4_window7_224"])
+def test_an_unknown_or_unsuitable_trunk_is_named(name):
+    with pytest.raises(DetectorError, match=name):
+        Trunk(name, pretrained=False)

@@ -95,6 +95,12 @@ def test_anchors_cover_a_rare_class_of_another_size_and_shape():
     assert max(sizes["aspect_ratios"]) > 2
 
 
+@pytest.mark.parametrize(("objects", "limits"), [(30, (100, (6000, 300))), (200, (400, (24000, 1200)))])
+def test_the_limits_grow_with_crowded_images(objects, limits):
+    sizes = fit_sizes(Dataset([sample_of([[0, 0, 30, 30]] * objects, (1000, 1000))]))
+    assert (sizes["max_detections"], sizes["test_proposals"]) == limits
+
+
 def test_a_set_with_no_boxes_is_refused():
     with pytest.raises(DetectorError, match="nothing to learn"):
         fit_sizes(Dataset([sample_of([], (10, 10))]))
