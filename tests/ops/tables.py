@@ -37,9 +37,7 @@ def _samples():
     features, rois = normal(*shape).requires_grad_(), random_rois(5, shape)
     half = channels_last(normal(*shape, dtype=torch.float16)).requires_grad_()
     grad = normal(5, 3, 2, 3).requires_grad_()
-    whole_map = torch.tensor([[image % 2, 0.0, 0, 6, 5] for image in range(5)])
-    # Each bin's winner lies inside the bin, as a forward pass would leave it.
-    argmax = torch.tensor([[0, 3, 6], [21, 31, -1]], dtype=torch.int32)[None, :, :, None].repeat(5, 1, 1, 3)
+    _, argmax = torch.ops.roiops.roi_pool_with_argmax([features.detach()], rois, [2, 3], [1.0], [0.0])
     boxes, others, scores = random_boxes(20, field=30), random_boxes(20, seed=1), normal(20)
     weights = [10.0, 10.0, 5.0, 5.0]
     return {
@@ -49,9 +47,7 @@ def _samples():
             (features, rois[:0], [2, 2], 1.0),
         ],
         "roi_pool_with_argmax": [([features], rois, [2, 3], [1.0], [0.0])],
-        "roi_pool_backward": [
-            (grad, whole_map, argmax, [2, 6, 7], last, [1.0], [0.0]) for last in (False, True)
-        ],
+        "roi_pool_backward": [(grad, rois, argmax, [2, 6, 7], last, [1.0], [0.0]) for last in (False, True)],
         "nms": [(boxes, scores, 0.3), (boxes.double(), scores.half(), 0.3, 4)],
         "batched_nms": [(boxes, scores, torch.arange(20) % 3, 0.3), (boxes, scores, scores.sign(), 0.3, 4)],
         "grid_anchors": [
