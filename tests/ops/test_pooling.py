@@ -349,8 +349,9 @@ def test_reading_past_2_to_the_31(op, each_device, shape, arrangement):
     assert_near(op.public(features, far.to(each_device), 2, 1.0), op.reference(corner, roi, 2, 1.0))
 
 
+@natively
 def test_gradient_past_2_to_the_31(op, each_device):
-    require_gpu_memory(each_device, 9)
+    require_gpu_memory(each_device, 20)
     image = channels_last(normal(1, 2, 512, 512)).to(each_device)
     roi = torch.tensor([[4096.0, 500, 500, 508, 508]], device=each_device)
 

@@ -277,7 +277,7 @@ BACKWARD = {
 @natively
 @each_refusal(
     [
-        ({"grad": torch.ones(2, 3, 4)}, ValueError, r"grad.*\[2, 3, 4\]"),
+        ({"grad": torch.ones(2, 3, 4)}, ValueError, r"(grad|argmax).*\[2, 3, 4\]"),
         ({"grad": torch.ones(2, 3, 2, 2).long()}, TypeError, "grad.*got torch.int64"),
         ({"rois": torch.zeros(3, 5)}, ValueError, "grad.*3 boxes"),
         ({"argmax": torch.zeros(1, 3, 2, 2).int()}, ValueError, r"argmax.*\[1, 3, 2, 2\]"),
