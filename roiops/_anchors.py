@@ -49,7 +49,7 @@ def base_anchors(
 def grid_anchors(
     base: Tensor,
     grid_size: int | tuple[int, int] | list[int],
-    stride: float | int | tuple[float, float] | tuple[int, int],
+    stride: int | float | tuple[float, float] | list[float],
     offset: float = 0.0,
 ) -> Tensor:
     """Copy `base`, which is `[A, 4]`, to every cell of a grid.

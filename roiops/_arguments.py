@@ -17,16 +17,14 @@ def int_pair(value: int | tuple[int, int] | list[int]) -> list[int]:
     return [value, value]
 
 
-def float_pair(value: float | int | tuple[float, float] | tuple[int, int]) -> list[float]:
-    if not torch.jit.is_scripting():
-        return list(value) if isinstance(value, (tuple, list)) else [value, value]
+def float_pair(value: int | float | tuple[float, float] | list[float]) -> list[float]:
     if isinstance(value, int):
         return [float(value), float(value)]
-    if isinstance(value, float):
-        return [value, value]
-    if torch.jit.isinstance(value, tuple[int, int]):
-        return [float(value[0]), float(value[1])]
-    return [value[0], value[1]]
+    if isinstance(value, tuple):
+        return [value[0], value[1]]
+    if isinstance(value, list):
+        return value
+    return [value, value]
 
 
 def as_rois(boxes: Tensor | list[Tensor], features: Tensor) -> Tensor:

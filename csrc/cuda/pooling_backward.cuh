@@ -44,12 +44,17 @@ __device__ __forceinline__ void spread_roi(const Pooling& p, const Op& op, int64
       // The gradient is channel-major, so it is read with lanes along bins and turned in shared memory.
       if (mine) {
         // Lanes past the last channel get it again, so that nothing stands between the loads.
-        T values[kWarp];
+        constexpr int kInFlight = 16;
+#pragma unroll 1
+        for (int first = 0; first < channels; first += kInFlight) {
+          T values[kInFlight];
 #pragma unroll
-        for (int c = 0; c < kWarp; ++c)
-          values[c] = *cell_at(grad + y * p.bins_x + x, lesser(c, channels - 1), bins * sizeof(T));
+          for (int c = 0; c < kInFlight; ++c) {
+            values[c] = *cell_at(grad + y * p.bins_x + x, lesser(first + c, channels - 1), bins * sizeof(T));
+          }
 #pragma unroll
-        for (int c = 0; c < kWarp; ++c) shared.grad[c][lane] = widen(values[c]);
+          for (int c = 0; c < kInFlight; ++c) shared.grad[first + c][lane] = widen(values[c]);
+        }
       }
       __syncwarp();
       const Patch<Work<T>> patch{index,

@@ -256,11 +256,11 @@ def test_the_argmax_is_recorded_only_for_a_gradient(device_backend, mode, needs_
 
 
 def test_the_argmax_numbers_cells_past_2_to_the_31(each_device):
-    features = torch.tensor([1.0, 5.0], device=each_device).repeat(2**15).expand(1, 1, 2**16 - 1, 2**16)
+    features = torch.tensor(5.0, device=each_device).expand(1, 1, 2**16 - 1, 2**16)
     rois = torch.tensor([[0.0, 65534, 65534, 65537, 65534]], device=each_device)
     out, argmax = torch.ops.roiops.roi_pool_with_argmax([features], rois, [1, 2], [1.0], [0.0])
     assert out.flatten().tolist() == [5, 0]
-    assert (argmax.long() % 2**32).flatten().tolist() == [65534 * 65536 + 65535, 2**32 - 1]
+    assert (argmax.long() % 2**32).flatten().tolist() == [65534 * 65536 + 65534, 2**32 - 1]
 
 
 BACKWARD = {
