@@ -91,9 +91,10 @@ void define_coding(py::module_& module, const char* name, Op op) {
 
 // The functions that both devices have. Queue is the type of their last argument.
 #define ROIOPS_DEFINE_SHARED(module, device, Queue)                                                       \
-  define(module, "roi_pool_forward", [](const PoolingArguments& p, Address argmax, Queue queue) {         \
-    device::roi_pool_forward(pooling_of(p), argmax, queue);                                               \
-  });                                                                                                     \
+  define(module, "roi_pool_forward",                                                                      \
+         [](const PoolingArguments& p, Address argmax, bool narrow, Queue queue) {                        \
+           device::roi_pool_forward(pooling_of(p), {argmax, narrow}, queue);                              \
+         });                                                                                              \
   define(module, "grid_anchors",                                                                          \
          [](Address base, int64_t count, int64_t rows, int64_t columns, float stride_y, float stride_x,   \
             float offset, Address out, Queue queue) {                                                     \
@@ -107,9 +108,10 @@ void define_coding(py::module_& module, const char* name, Op op) {
 
 void define_cpu(py::module_ module) {
   ROIOPS_DEFINE_SHARED(module, cpu, int);
-  define(module, "roi_pool_backward", [](const PoolingArguments& p, Address argmax, int threads) {
-    cpu::roi_pool_backward(pooling_of(p), argmax, threads);
-  });
+  define(module, "roi_pool_backward",
+         [](const PoolingArguments& p, Address argmax, bool narrow, int threads) {
+           cpu::roi_pool_backward(pooling_of(p), {argmax, narrow}, threads);
+         });
   define(module, "nms", [](const NmsArguments& p, int threads) { return cpu::nms(nms_of(p), threads); });
   module.def("prefer_huge_pages", [](Address data, size_t bytes) { cpu::prefer_huge_pages(data, bytes); });
   module.def("instruction_sets", cpu::instruction_sets);
@@ -121,9 +123,9 @@ void define_cpu(py::module_ module) {
 void define_cuda(py::module_ module) {
   ROIOPS_DEFINE_SHARED(module, cuda, Address);
   define(module, "roi_pool_backward",
-         [](const PoolingArguments& p, Address argmax, bool owned, Address stream) {
-           cuda::roi_pool_backward(pooling_of(p), argmax, owned ? cuda::Sum::kOwned : cuda::Sum::kAtomic,
-                                   stream);
+         [](const PoolingArguments& p, Address argmax, bool narrow, bool owned, Address stream) {
+           cuda::roi_pool_backward(pooling_of(p), {argmax, narrow},
+                                   owned ? cuda::Sum::kOwned : cuda::Sum::kAtomic, stream);
          });
   define(module, "nms_rank_keys", [](int dtype, Address scores, int64_t count, Address keys, Address stream) {
     cuda::nms_rank_keys(DType{dtype}, scores, count, keys, stream);

@@ -46,7 +46,7 @@ class ModelConfig:
 class TrainConfig:
     """The schedule and the augmentation. Warm-up and decay both scale with `steps`."""
 
-    steps: int = 3000
+    steps: int = 2000
     batch_size: int = 1
     learning_rate: float = 1e-3
     trunk_rate: float = 0.2  # the trunk's share of the learning rate

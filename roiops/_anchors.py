@@ -103,7 +103,7 @@ class AnchorGenerator(nn.Module):
         level_ratios = _per_level("aspect_ratios", aspect_ratios, levels, flat_is_shared=True)
         bases = [base_anchors(*pair, convention) for pair in zip(level_sizes, level_ratios, strict=True)]
         self.num_anchors = [len(base) for base in bases]
-        self._exact: list[list[float]] = torch.cat(bases).tolist()
+        self._exact = torch.cat(bases).tolist()
         self.register_buffer("base", torch.tensor(self._exact, dtype=torch.float32), persistent=False)
 
     def forward(self, features: Tensor | list[Tensor]) -> Tensor | list[Tensor]:

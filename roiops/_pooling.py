@@ -58,9 +58,9 @@ def _check_rois(rois: Tensor, name: str, values: Tensor, levels: int, pyramid: P
         raise ValueError(f"boxes must be [K, 5] as (image, x1, y1, x2, y2), got {list(rois.shape)}")
     _checks.check_real("boxes", rois)
     _checks.check_beside("boxes", rois, name, values)
-    for field, values in zip(("scales", "min_areas"), pyramid, strict=True):
-        if len(values) != levels:
-            raise ValueError(f"{field} must have an entry for each of the {levels} levels, got {values}")
+    for field, entries in zip(("scales", "min_areas"), pyramid, strict=True):
+        if len(entries) != levels:
+            raise ValueError(f"{field} must have an entry for each of the {levels} levels, got {entries}")
 
 
 def output_shape(

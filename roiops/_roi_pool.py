@@ -57,42 +57,49 @@ class RoIPool(nn.Module):
 def _roi_pool(input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float) -> Tensor:
     pyramid = Pyramid([spatial_scale], [0.0])
     out = _pooling.checked_output([input], rois, output_size, pyramid)
-    return _pooling.forward("roi_pool_forward", [input], rois, pyramid, out, 0)
+    return _pooling.forward("roi_pool_forward", [input], rois, pyramid, out, 0, False)
 
 
 def _fake_roi_pool(input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float) -> Tensor:
     return input.new_empty(_pooling.output_shape([input], rois, output_size, Pyramid([spatial_scale], [0.0])))
 
 
+def _fits_narrow(features: Sequence[Tensor]) -> bool:
+    """Whether 16 bits can number the cells. A dynamic size counts as large, so that it stays dynamic."""
+    cells = sum(level.shape[-2] * level.shape[-1] for level in features if level.dim() == 4)
+    return isinstance(cells, int) and cells < 2**16
+
+
 def _with_argmax(
-    features: list[Tensor], rois: Tensor, output_size: Sequence[int], *levels: Any
+    features: list[Tensor], rois: Tensor, output_size: Sequence[int], narrow: bool, *levels: Any
 ) -> tuple[Tensor, Tensor]:
     pyramid = Pyramid(*levels)
     out = _pooling.checked_output(features, rois, output_size, pyramid)
-    argmax = _native.output(out.shape, torch.int32, out.device)
-    return _pooling.forward("roi_pool_forward", features, rois, pyramid, out, _native.address(argmax)), argmax
+    if narrow and not _fits_narrow(features):
+        raise ValueError(f"narrow needs fewer than 65,536 cells, got {[list(f.shape[2:]) for f in features]}")
+    argmax = _native.output(out.shape, torch.int16 if narrow else torch.int32, out.device)
+    _pooling.forward("roi_pool_forward", features, rois, pyramid, out, _native.address(argmax), narrow)
+    return out, argmax
 
 
 def _fake_with_argmax(
-    features: list[Tensor], rois: Tensor, output_size: Sequence[int], *levels: Any
+    features: list[Tensor], rois: Tensor, output_size: Sequence[int], narrow: bool, *levels: Any
 ) -> tuple[Tensor, Tensor]:
     shape = _pooling.output_shape(features, rois, output_size, Pyramid(*levels))
-    return features[0].new_empty(shape), rois.new_empty(shape, dtype=torch.int32)
+    return features[0].new_empty(shape), rois.new_empty(shape, dtype=torch.int16 if narrow else torch.int32)
 
 
 def _backward(
     grad: Tensor, rois: Tensor, argmax: Tensor, sizes: Sequence[int], channels_last: bool, *levels: Any
 ) -> list[Tensor]:
-    if argmax.shape != grad.shape or argmax.dtype != torch.int32:
+    if argmax.shape != grad.shape or argmax.dtype not in (torch.int16, torch.int32):
         got = f"{argmax.dtype} {list(argmax.shape)}"
-        raise ValueError(f"argmax must be int32 {list(grad.shape)}, as the forward pass made it, got {got}")
+        raise ValueError(f"argmax must be int16 or int32 in the shape of grad, {list(grad.shape)}, got {got}")
     _checks.check_real("argmax", argmax)
     _checks.check_beside("argmax", argmax, "grad", grad)
-    argmax = argmax.contiguous()
-    layout = Layout(sizes, channels_last)
-    return _pooling.backward(
-        "roi_pool_backward", grad, rois, layout, Pyramid(*levels), _native.address(argmax)
-    )
+    argmax, layout = argmax.contiguous(), Layout(sizes, channels_last)
+    options = (_native.address(argmax), argmax.dtype == torch.int16)
+    return _pooling.backward("roi_pool_backward", grad, rois, layout, Pyramid(*levels), *options)
 
 
 def _fake_backward(
@@ -104,9 +111,11 @@ def _fake_backward(
 class _MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rois: Tensor, output_size: Sequence[int], pyramid: Pyramid, *features: Tensor
+        ctx: Any, rois: Tensor, output_size: Sequence[int], narrow: bool, pyramid: Pyramid, *features: Tensor
     ) -> tuple[Tensor, Tensor]:
-        out, argmax = torch.ops.roiops.roi_pool_with_argmax.default(features, rois, output_size, *pyramid)
+        out, argmax = torch.ops.roiops.roi_pool_with_argmax.default(
+            features, rois, output_size, narrow, *pyramid
+        )
         ctx.save_for_backward(rois, argmax)
         ctx.mark_non_differentiable(argmax)
         ctx.set_materialize_grads(False)  # or autograd would make an argmax-sized gradient of zeros
@@ -120,7 +129,7 @@ class _MaxPool(torch.autograd.Function):
         levels = torch.ops.roiops.roi_pool_backward.default(
             grad, *ctx.saved_tensors, *ctx.layout, *ctx.pyramid
         )
-        return None, None, None, *levels
+        return None, None, None, None, *levels
 
 
 def _in_output_order(argmax: Tensor) -> Tensor:
@@ -146,22 +155,28 @@ class _MaxPoolBackward(torch.autograd.Function):
         winners = _in_output_order(argmax)
         images = rois[:, 0].long()[:, None, None, None]
         channels = torch.arange(maps.shape[1], device=maps.device)[:, None, None]
-        cells = torch.where(winners == -1, 0, winners.long() % 2**32)
+        cells = torch.where(winners == -1, 0, winners.long() % 256**argmax.itemsize)
         return torch.where(winners == -1, 0, maps[images, channels, cells]), *ctx.unused
+
+
+def _pool_with_grad(features: list[Tensor], rois: Tensor, output_size: Sequence[int], *levels: Any) -> Tensor:
+    return _MaxPool.apply(rois, output_size, _fits_narrow(features), Pyramid(*levels), *features)[0]
 
 
 register(
     "roi_pool(Tensor input, Tensor rois, int[2] output_size, float spatial_scale) -> Tensor",
     _roi_pool,
     _fake_roi_pool,
-    lambda input, rois, size, scale: _MaxPool.apply(rois, size, Pyramid([scale], [0.0]), input)[0],
+    lambda input, rois, size, scale: _pool_with_grad([input], rois, size, [scale], [0.0]),
 )
 register(
-    "roi_pool_with_argmax(Tensor[] features, Tensor rois, int[2] output_size, float[] scales,"
+    "roi_pool_with_argmax(Tensor[] features, Tensor rois, int[2] output_size, bool narrow, float[] scales,"
     " float[] min_areas) -> (Tensor, Tensor)",
     _with_argmax,
     _fake_with_argmax,
-    lambda features, rois, size, *levels: _MaxPool.apply(rois, size, Pyramid(*levels), *features),
+    lambda features, rois, size, narrow, *levels: _MaxPool.apply(
+        rois, size, narrow, Pyramid(*levels), *features
+    ),
 )
 register(
     "roi_pool_backward(Tensor grad, Tensor rois, Tensor argmax, SymInt[] sizes, bool channels_last,"

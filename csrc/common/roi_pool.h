@@ -5,8 +5,17 @@
 
 namespace roiops {
 
-// The argmax names a cell as Level::first_cell counts them, or none for an empty bin.
+// The argmax names a cell as Level::first_cell counts them. All ones, for an empty bin, is past the last.
 constexpr uint32_t kNoCell = 0xffffffffu;
+
+struct Argmax {
+  void* data;   // null if it is not wanted
+  bool narrow;  // 16 bits an entry in place of 32
+
+  ROIOPS_INLINE int entry_bytes() const { return narrow ? 2 : 4; }
+  ROIOPS_INLINE char* at(int64_t entry) const { return static_cast<char*>(data) + entry * entry_bytes(); }
+};
+
 constexpr int kArgmaxGroup = 16;
 
 // A RoI's argmax is [group of 16 channels][bin][channel in the group], with a narrower last group. So the

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "common/boxes.h"
-#include "common/pooling.h"
+#include "common/roi_pool.h"
 
 namespace roiops::cpu {
 
 // A slab is a channel-last copy of part of a map, this many vectors deep.
-constexpr int kSlabVectors = 8;
+constexpr int kSlabVectors = 4;
 
 // Fewer channels than this go through slabs one vector deep.
 ROIOPS_INLINE bool fills_deep_slab(int channels, int lanes) { return channels > lanes * kSlabVectors / 2; }
@@ -44,9 +44,8 @@ struct Kernels {
   const char* name;
   int vector_bytes;
   // `bins` holds bins_y row spans and then bins_x column spans for each RoI.
-  void (*roi_pool_forward)(const PoolingTask& task, const Span* bins, uint32_t* argmax);
-  // The tile's window spans whole rows.
-  void (*roi_pool_backward)(const PoolingTask& task, const uint32_t* argmax);
+  void (*roi_pool_forward)(const PoolingTask& task, const Span* bins, Argmax argmax);
+  void (*roi_pool_backward)(const PoolingTask& task, const Span* bins, Argmax argmax);
   Sweep<float> nms_sweep_float;
   Sweep<double> nms_sweep_double;
   void (*box_iou)(const BoxIou& p, int64_t begin_row, int64_t end_row);

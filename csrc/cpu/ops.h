@@ -3,14 +3,13 @@
 
 #include "common/anchors.h"
 #include "common/nms.h"
-#include "common/pooling.h"
+#include "common/roi_pool.h"
 
 namespace roiops::cpu {
 
-// `argmax` may be null.
-void roi_pool_forward(const Pooling& p, uint32_t* argmax, int threads);
+void roi_pool_forward(const Pooling& p, Argmax argmax, int threads);
 // Adds to the levels, which are dense and, like the gradient, in the working precision.
-void roi_pool_backward(const Pooling& p, const uint32_t* argmax, int threads);
+void roi_pool_backward(const Pooling& p, Argmax argmax, int threads);
 
 // Returns how many boxes it kept.
 int64_t nms(const Nms& p, int threads);

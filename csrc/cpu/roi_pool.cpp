@@ -1,7 +1,5 @@
 #include "common/roi_pool.h"
 
-#include <algorithm>
-
 #include "cpu/ops.h"
 #include "cpu/pooling.h"
 
@@ -18,12 +16,11 @@ int64_t cut(const PoolAxis& axis, Span* spans) {
   return total;
 }
 
-}  // namespace
-
-void roi_pool_forward(const Pooling& p, uint32_t* argmax, int threads) {
+// Fills `bins` as the kernels take it.
+std::vector<Footprint> cut_into_bins(const Pooling& p, std::vector<Span>& bins) {
   const int64_t per_roi = p.bins_y + p.bins_x;
-  std::vector<Span> bins(p.roi_count * per_roi);
-  const auto footprints = footprints_of(p, [&](int64_t index, const auto& roi, Footprint& footprint) {
+  bins.resize(p.roi_count * per_roi);
+  return footprints_of(p, [&](int64_t index, const auto& roi, Footprint& footprint) {
     const Level& level = p.levels[roi.level];
     Span *rows = &bins[index * per_roi], *columns = rows + p.bins_y;
     footprint.reads = cut(pool_axis(roi.box.y1, roi.box.y2, p.bins_y, level.height), rows) *
@@ -31,10 +28,17 @@ void roi_pool_forward(const Pooling& p, uint32_t* argmax, int threads) {
     footprint.window = {{rows[0].begin, rows[p.bins_y - 1].end},
                         {columns[0].begin, columns[p.bins_x - 1].end}};
   });
+}
+
+}  // namespace
+
+void roi_pool_forward(const Pooling& p, Argmax argmax, int threads) {
+  std::vector<Span> bins;
+  const auto footprints = cut_into_bins(p, bins);
   fill_void_rows(p, footprints);
   const int64_t row = int64_t{p.channels} * p.bins_y * p.bins_x;
-  for (int64_t index = 0; argmax && index < p.roi_count; ++index) {
-    if (!footprints[index].finite) std::fill_n(argmax + index * row, row, kNoCell);
+  for (int64_t index = 0; argmax.data && index < p.roi_count; ++index) {
+    if (!footprints[index].finite) memset(argmax.at(index * row), 0xff, row * argmax.entry_bytes());
   }
   const Kernels& table = kernels();
   PoolingPlan(p, footprints, table.vector_bytes).forward(threads, [&](const PoolingTask& task) {
@@ -42,16 +46,11 @@ void roi_pool_forward(const Pooling& p, uint32_t* argmax, int threads) {
   });
 }
 
-void roi_pool_backward(const Pooling& p, const uint32_t* argmax, int threads) {
-  // Windows span whole rows, so that a cell's number gives its place in a slab without a division.
-  const auto footprints = footprints_of(p, [&](int64_t, const auto& roi, Footprint& footprint) {
-    const Level& level = p.levels[roi.level];
-    footprint.window = {pool_axis(roi.box.y1, roi.box.y2, p.bins_y, level.height).cells(0, p.bins_y),
-                        {0, level.width}};
-  });
+void roi_pool_backward(const Pooling& p, Argmax argmax, int threads) {
+  std::vector<Span> bins;
   const Kernels& table = kernels();
-  PoolingPlan(p, footprints, table.vector_bytes).backward(threads, [&](const PoolingTask& task) {
-    table.roi_pool_backward(task, argmax);
+  PoolingPlan(p, cut_into_bins(p, bins), table.vector_bytes).backward(threads, [&](const PoolingTask& task) {
+    table.roi_pool_backward(task, bins.data(), argmax);
   });
 }
 

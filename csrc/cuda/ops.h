@@ -4,7 +4,7 @@
 
 #include "common/anchors.h"
 #include "common/nms.h"
-#include "common/pooling.h"
+#include "common/roi_pool.h"
 
 namespace roiops::cuda {
 
@@ -16,9 +16,8 @@ enum class Sum : int {
   kOwned,   // writes every element of levels of any strides, in a fixed order
 };
 
-// `argmax` may be null.
-void roi_pool_forward(const Pooling& p, uint32_t* argmax, Stream stream);
-void roi_pool_backward(const Pooling& p, const uint32_t* argmax, Sum sum, Stream stream);
+void roi_pool_forward(const Pooling& p, Argmax argmax, Stream stream);
+void roi_pool_backward(const Pooling& p, Argmax argmax, Sum sum, Stream stream);
 
 // NMS takes two steps, with a stable sort of the keys between them that gives `order`.
 void nms_rank_keys(DType dtype, const void* scores, int64_t count, void* keys, Stream stream);

@@ -16,19 +16,31 @@ __device__ __forceinline__ Window bin_window(const Pooling& p, const Roi<W>& roi
 template <class W, bool kRecord>
 struct MaxOfBin {
   using Bin = Window;
-  uint32_t* argmax;
+  Argmax argmax;
 
   __device__ __forceinline__ Bin describe(const Pooling& p, const Roi<W>& roi, int y, int x) const {
     return bin_window(p, roi, y, x);
   }
 
-  __device__ __forceinline__ uint32_t* winner_of(const Pooling& p, Element element) const {
+  // Records the winners of the `present` first of kCount channels, in one store if `whole`.
+  template <class Entry, int kCount>
+  __device__ __forceinline__ void record(const Pooling& p, Element element, const uint32_t (&cells)[kCount],
+                                         bool whole, int present) const {
     const ArgmaxRun run = argmax_run(element.roi, element.channel, p.channels, p.bins_y * p.bins_x);
-    return argmax + run.first + int64_t{element.bin} * run.step;
+    Entry* to = static_cast<Entry*>(argmax.data) + run.first + int64_t{element.bin} * run.step;
+    Pack<Entry, kCount> entries;
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      entries.at[c] = static_cast<Entry>(cells[c]);
+      if (!whole && c < present) to[c] = entries.at[c];
+    }
+    if (whole) *reinterpret_cast<Pack<Entry, kCount>*>(to) = entries;
   }
 
   __device__ __forceinline__ void skip(const Pooling& p, Element element) const {
-    if (kRecord) *winner_of(p, element) = kNoCell;
+    if (!kRecord) return;
+    const uint32_t none[] = {kNoCell};
+    argmax.narrow ? record<uint16_t>(p, element, none, true, 1) : record<uint32_t>(p, element, none, true, 1);
   }
 
   template <class Reader>
@@ -38,11 +50,11 @@ struct MaxOfBin {
     const uint32_t width = p.levels[roi.level].width, first_cell = p.levels[roi.level].first_cell;
     uint32_t cell = bin.y.begin * width + bin.x.begin, row_last = cell + bin.x.size() - 1;
     const uint32_t last = row_last + (bin.y.size() - 1) * width, to_next_row = width - bin.x.size() + 1;
-    Pack<uint32_t, kChannels> winner;
+    uint32_t winners[kChannels];
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       best[c] = bin.empty() ? W(0) : W(-INFINITY);
-      winner.at[c] = bin.empty() ? kNoCell - first_cell : cell;
+      winners[c] = bin.empty() ? kNoCell - first_cell : cell;
     }
     // Cells are loaded four at a time in row order. Past the end the last one repeats, which changes nothing.
     for (bool more = !bin.empty(); more;) {
@@ -63,21 +75,17 @@ struct MaxOfBin {
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
           const W value = widen(values[i].at[c]);
-          if (beats(value, best[c])) best[c] = value, winner.at[c] = cells[i];
+          if (beats(value, best[c])) best[c] = value, winners[c] = cells[i];
         }
       }
     }
     if constexpr (kRecord) {
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) winner.at[c] += first_cell;
-      if (Reader::kWhole || p.channels % kChannels == 0) {
-        *reinterpret_cast<Pack<uint32_t, kChannels>*>(winner_of(p, element)) = winner;
-      } else if constexpr (!Reader::kWhole) {
-#pragma unroll
-        for (int c = 0; c < kChannels; ++c) {
-          if (c < read.present) winner_of(p, element)[c] = winner.at[c];
-        }
-      }
+      for (int c = 0; c < kChannels; ++c) winners[c] += first_cell;
+      const bool whole = Reader::kWhole || p.channels % kChannels == 0;
+      const int present = p.channels - element.channel;
+      argmax.narrow ? record<uint16_t>(p, element, winners, whole, present)
+                    : record<uint32_t>(p, element, winners, whole, present);
     }
   }
 };
@@ -85,7 +93,7 @@ struct MaxOfBin {
 template <class W>
 struct ToWinner {
   struct Tables {};
-  const uint32_t* argmax;
+  Argmax argmax;
 
   __device__ __forceinline__ Window reach(const Pooling& p, const Roi<W>& roi, int y, int x) const {
     return bin_window(p, roi, y, x);
@@ -106,7 +114,10 @@ struct ToWinner {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const uint32_t bin = first_bin + i / kPatchColumns * p.bins_x + i % kPatchColumns;
-        if (wanted >> i & 1) cells[i] = *cell_at(argmax + run.first, bin, run.step * sizeof(uint32_t));
+        const char* entry = cell_at(argmax.at(run.first), bin, run.step * argmax.entry_bytes());
+        if (!(wanted >> i & 1)) continue;
+        cells[i] = argmax.narrow ? *reinterpret_cast<const uint16_t*>(entry)
+                                 : *reinterpret_cast<const uint32_t*>(entry);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -153,15 +164,15 @@ void forward(const Pooling& p, Op op, Stream stream) {
 
 }  // namespace
 
-void roi_pool_forward(const Pooling& p, uint32_t* argmax, Stream stream) {
+void roi_pool_forward(const Pooling& p, Argmax argmax, Stream stream) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    argmax ? forward<T>(p, MaxOfBin<Work<T>, true>{argmax}, stream)
-           : forward<T>(p, MaxOfBin<Work<T>, false>{nullptr}, stream);
+    argmax.data ? forward<T>(p, MaxOfBin<Work<T>, true>{argmax}, stream)
+                : forward<T>(p, MaxOfBin<Work<T>, false>{argmax}, stream);
   });
 }
 
-void roi_pool_backward(const Pooling& p, const uint32_t* argmax, Sum sum, Stream stream) {
+void roi_pool_backward(const Pooling& p, Argmax argmax, Sum sum, Stream stream) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
     using Op = ToWinner<Work<T>>;

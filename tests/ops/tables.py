@@ -37,7 +37,7 @@ def _samples():
     features, rois = normal(*shape).requires_grad_(), random_rois(5, shape)
     half = channels_last(normal(*shape, dtype=torch.float16)).requires_grad_()
     grad = normal(5, 3, 2, 3).requires_grad_()
-    _, argmax = torch.ops.roiops.roi_pool_with_argmax([features.detach()], rois, [2, 3], [1.0], [0.0])
+    _, argmax = torch.ops.roiops.roi_pool_with_argmax([features.detach()], rois, [2, 3], True, [1.0], [0.0])
     boxes, others, scores = random_boxes(20, field=30), random_boxes(20, seed=1), normal(20)
     weights = [10.0, 10.0, 5.0, 5.0]
     return {
@@ -46,7 +46,9 @@ def _samples():
             (half, rois, [2, 2], 0.5),
             (features, rois[:0], [2, 2], 1.0),
         ],
-        "roi_pool_with_argmax": [([features], rois, [2, 3], [1.0], [0.0])],
+        "roi_pool_with_argmax": [
+            ([features], rois, [2, 3], narrow, [1.0], [0.0]) for narrow in (True, False)
+        ],
         "roi_pool_backward": [(grad, rois, argmax, [2, 6, 7], last, [1.0], [0.0]) for last in (False, True)],
         "nms": [(boxes, scores, 0.3), (boxes.double(), scores.half(), 0.3, 4)],
         "batched_nms": [(boxes, scores, torch.arange(20) % 3, 0.3), (boxes, scores, scores.sign(), 0.3, 4)],

@@ -252,15 +252,38 @@ def test_the_argmax_is_recorded_only_for_a_gradient(device_backend, mode, needs_
         out = roi_pool(features, rois, 3)
     recorded = needs_grad and mode is torch.enable_grad
     assert out.requires_grad == recorded
-    assert sizes == ([out.nbytes, 4 * out.numel()] if recorded else [out.nbytes])
+    assert sizes == ([out.nbytes, 2 * out.numel()] if recorded else [out.nbytes])
 
 
 def test_the_argmax_numbers_cells_past_2_to_the_31(each_device):
     features = torch.tensor(5.0, device=each_device).expand(1, 1, 2**16 - 1, 2**16)
     rois = torch.tensor([[0.0, 65534, 65534, 65537, 65534]], device=each_device)
-    out, argmax = torch.ops.roiops.roi_pool_with_argmax([features], rois, [1, 2], [1.0], [0.0])
+    out, argmax = torch.ops.roiops.roi_pool_with_argmax([features], rois, [1, 2], False, [1.0], [0.0])
     assert out.flatten().tolist() == [5, 0]
     assert (argmax.long() % 2**32).flatten().tolist() == [65534 * 65536 + 65534, 2**32 - 1]
+
+
+@pytest.mark.parametrize("narrow", [True, False])
+@pytest.mark.parametrize("channels", [3, 20, 72])
+def test_both_widths_of_argmax_give_both_derivatives(device, narrow, channels):
+    shape = (2, channels, 5, 9)
+    features, rois = normal(*shape).to(device).requires_grad_(), random_rois(9, shape).to(device)
+    grad = whole_numbers(9, channels, 3, 4, reach=4).to(device).requires_grad_()
+    found, expected = [], []
+    ours = torch.ops.roiops.roi_pool_with_argmax([features], rois, [3, 4], narrow, [1.0], [0.0])[0]
+    for out, results in ((ours, found), (reference.roi_pool(features, rois, (3, 4)), expected)):
+        results += torch.autograd.grad(out, features, grad, create_graph=True)
+        results += torch.autograd.grad(results[0], grad, features.detach())
+    assert_same(found, expected)
+
+
+@natively
+@pytest.mark.parametrize("sides", [(255, 257), (256, 256)])
+def test_the_last_cell_is_not_mistaken_for_an_empty_bin(each_device, sides):
+    features = torch.ones(1, 1, *sides, device=each_device)
+    rois = torch.tensor([[0.0, sides[1] - 1, sides[0] - 1, sides[1], sides[0]]], device=each_device)
+    gradient = with_gradient(roi_pool, features, rois, 2, grad=torch.ones(1, 1, 2, 2))[1]
+    assert (gradient[0, 0, -1, -1].item(), gradient.sum().item()) == (1, 1)
 
 
 BACKWARD = {
@@ -281,7 +304,7 @@ BACKWARD = {
         ({"grad": torch.ones(2, 3, 2, 2).long()}, TypeError, "grad.*got torch.int64"),
         ({"rois": torch.zeros(3, 5)}, ValueError, "grad.*3 boxes"),
         ({"argmax": torch.zeros(1, 3, 2, 2).int()}, ValueError, r"argmax.*\[1, 3, 2, 2\]"),
-        ({"argmax": torch.zeros(2, 3, 2, 2).short()}, ValueError, "argmax must be int32.*int16"),
+        ({"argmax": torch.zeros(2, 3, 2, 2).long()}, ValueError, "argmax must be int16.*int64"),
         ({"argmax": torch.zeros(2, 3, 2, 2).int().to_sparse()}, TypeError, "argmax.*dense"),
         ({"sizes": [1, 4]}, ValueError, r"sizes.*got \[1, 4\]"),
         ({"sizes": [1, -4, 4]}, ValueError, "-4"),

@@ -6,74 +6,141 @@
 
 namespace roiops::cpu::ROIOPS_ISA {
 
+// Index is a vector of unsigned integers, or one. Only the first `present` entries are touched.
+template <class Entry, class Index>
+ROIOPS_INLINE void store_indices(Entry* to, Index indices, int present) {
+  if constexpr (std::is_integral_v<Index>) {
+    *to = static_cast<Entry>(indices);
+  } else {
+    constexpr int kCount = sizeof indices / sizeof indices[0];
+    const auto entries = convert<typename VectorOf<Entry, kCount>::type>(indices);
+    present >= kCount ? memcpy(to, &entries, sizeof entries) : memcpy(to, &entries, present * sizeof(Entry));
+  }
+}
+
+template <class Index, class Entry>
+ROIOPS_INLINE Index load_indices(const Entry* from, int present) {
+  if constexpr (std::is_integral_v<Index>) {
+    return *from;
+  } else {
+    constexpr int kCount = sizeof(Index) / sizeof(Index{}[0]);
+    typename VectorOf<Entry, kCount>::type entries{};
+    present >= kCount ? memcpy(&entries, from, sizeof entries)
+                      : memcpy(&entries, from, present * sizeof(Entry));
+    return convert<Index>(entries);
+  }
+}
+
 template <bool kRecord>
-struct MaxOfBin {
+class MaxOfBin {
+ public:
   static constexpr bool kMindsNan = true;
 
-  const Span* spans;
-  uint32_t* argmax;
-  int bins_y, bins_x, channels;
-  uint32_t width, first_cell;
+  MaxOfBin(const PoolingTask& task, const Span* spans, Argmax argmax)
+      : spans_(spans),
+        argmax_(argmax),
+        bins_y_(task.problem.bins_y),
+        bins_x_(task.problem.bins_x),
+        channels_(task.problem.channels),
+        width_(task.problem.levels[task.tile.level].width),
+        first_cell_(task.problem.levels[task.tile.level].first_cell) {}
 
   template <class View>
   ROIOPS_INLINE void pool(const View& view, const Bin& bin, typename View::Value* out) const {
-    const Span* roi = spans + bin.roi * (bins_y + bins_x);
-    const Window window{roi[bin.y], roi[bins_y + bin.x]};
-    constexpr int kWidth = sizeof(typename View::Value) / sizeof(typename View::Scalar);
-    // Values and winners together would not fit in sixteen registers.
-    constexpr int kAtOnce = kRecord && View::kDepth > 4 ? 4 : View::kDepth;
-    const int bins = bins_y * bins_x;
-    const int64_t place = bin.y * bins_x + bin.x;
-    // With whole groups of channels, the argmax is reached in fixed steps.
-    const bool whole = View::kDepth * kWidth >= kArgmaxGroup && bin.channels.size() == View::kDepth * kWidth;
-    uint32_t* line = kRecord && whole
-                         ? argmax + (bin.roi * channels + bin.channels.begin) * bins + place * kArgmaxGroup
-                         : nullptr;
-#pragma GCC unroll 2
-    for (int first = 0; first < View::kDepth; first += kAtOnce) {
-      typename View::Index winners[kAtOnce];
-      scan(view, window, first, out + first, winners);
-      if (!kRecord) continue;
-#pragma GCC unroll 4
-      for (int v = 0; v < kAtOnce; ++v) {
-        const int c = (first + v) * kWidth;
-        if (whole) {
-          uint32_t* to = line + int64_t{c & -kArgmaxGroup} * bins + c % kArgmaxGroup;
-          if (c % kArgmaxGroup == 0) __builtin_prefetch(to + 12 * kArgmaxGroup, 1);
-          record<kWidth>(to, winners[v], kWidth);
-        } else if (c < bin.channels.size()) {
-          const ArgmaxRun run = argmax_run(bin.roi, bin.channels.begin + c, channels, bins);
-          record<kWidth>(argmax + run.first + place * run.step, winners[v], bin.channels.size() - c);
-        }
+    typename View::Index winners[View::kDepth];
+    scan(view, window_of(bin), out, winners);
+    if constexpr (kRecord) {
+      for_each_winner<View>(
+          bin, [&](int v, auto* place, int present) { store_indices(place, winners[v], present); });
+    }
+  }
+
+  // Every cell of the bin is offered the gradient, and takes it in the channels where it won. That is more
+  // work than going straight to the winners, but it is vector work, and no address depends on the argmax.
+  template <class View>
+  ROIOPS_INLINE void spread(const View& view, const Bin& bin,
+                            const typename View::Value* __restrict grad) const {
+    using Index = typename View::Index;
+    Index winners[View::kDepth] = {};
+    for_each_winner<View>(
+        bin, [&](int v, auto* place, int present) { winners[v] = load_indices<Index>(place, present); });
+    const Window window = window_of(bin);
+    for (int y = window.y.begin; y < window.y.end; ++y) {
+      Index index = index_of<View>(y, window.x.begin);
+      for (int x = window.x.begin; x < window.x.end; ++x, index += 1) {
+        auto* cell = view.at(y, x);
+#pragma GCC unroll 8
+        for (int v = 0; v < View::kDepth; ++v)
+          cell[v] += winners[v] == index ? grad[v] : typename View::Value{};
       }
     }
   }
 
-  // Scans kCount vectors of each cell, from the vector `first` on.
-  template <class View, int kCount>
-  ROIOPS_INLINE void scan(const View& view, Window window, int first, typename View::Value* out,
-                          typename View::Index (&winners)[kCount]) const {
-    using Value = typename View::Value;
-    using Index = typename View::Index;
-    const auto index_of = [&](int y, int x) { return splat<Index>(first_cell + y * width + x); };
-    if (window.empty()) {
+ private:
+  ROIOPS_INLINE Window window_of(const Bin& bin) const {
+    const Span* roi = spans_ + bin.roi * (bins_y_ + bins_x_);
+    return {roi[bin.y], roi[bins_y_ + bin.x]};
+  }
+
+  template <class View>
+  ROIOPS_INLINE typename View::Index index_of(int y, int x) const {
+    return splat<typename View::Index>(first_cell_ + y * width_ + x);
+  }
+
+  // Calls body(v, place, present) with the place in the argmax of each vector that holds channels.
+  template <class View, class Body>
+  ROIOPS_INLINE void for_each_winner(const Bin& bin, Body body) const {
+    argmax_.narrow ? for_each_entry<View>(static_cast<uint16_t*>(argmax_.data), bin, body)
+                   : for_each_entry<View>(static_cast<uint32_t*>(argmax_.data), bin, body);
+  }
+
+  template <class View, class Entry, class Body>
+  ROIOPS_INLINE void for_each_entry(Entry* entries, const Bin& bin, Body body) const {
+    constexpr int kChannels = View::kDepth * View::kWidth;
+    const int64_t bins = bins_y_ * bins_x_, index = bin.y * bins_x_ + bin.x;
+    if (kChannels < kArgmaxGroup || bin.channels.size() < kChannels) {
 #pragma GCC unroll 8
-      for (int v = 0; v < kCount; ++v) out[v] = Value{}, winners[v] = splat<Index>(kNoCell);
+      for (int v = 0; v < View::kDepth; ++v) {
+        const int channel = bin.channels.begin + v * View::kWidth;
+        if (channel >= bin.channels.end) break;
+        const ArgmaxRun run = argmax_run(bin.roi, channel, channels_, bins);
+        body(v, entries + run.first + index * run.step, bin.channels.end - channel);
+      }
       return;
     }
-    Value best[kCount];
+    // Whole groups are reached in fixed steps. The next RoI's are fetched meanwhile.
+    Entry* line = entries + (bin.roi * channels_ + bin.channels.begin) * bins + index * kArgmaxGroup;
 #pragma GCC unroll 8
-    for (int v = 0; v < kCount; ++v) {
-      best[v] = View::read(view.at(window.y.begin, window.x.begin), first + v);
-      winners[v] = index_of(window.y.begin, window.x.begin);
+    for (int c = 0; c < kChannels; c += View::kWidth) {
+      Entry* place = line + (c & -kArgmaxGroup) * bins + c % kArgmaxGroup;
+      if (c % kArgmaxGroup == 0) __builtin_prefetch(place + channels_ * bins);
+      body(c / View::kWidth, place, View::kWidth);
+    }
+  }
+
+  template <class View>
+  ROIOPS_INLINE void scan(const View& view, Window window, typename View::Value* out,
+                          typename View::Index* winners) const {
+    using Value = typename View::Value;
+    using Index = typename View::Index;
+    if (window.empty()) {
+#pragma GCC unroll 8
+      for (int v = 0; v < View::kDepth; ++v) out[v] = Value{}, winners[v] = splat<Index>(kNoCell);
+      return;
+    }
+    Value best[View::kDepth];
+#pragma GCC unroll 8
+    for (int v = 0; v < View::kDepth; ++v) {
+      best[v] = View::read(view.at(window.y.begin, window.x.begin), v);
+      winners[v] = index_of<View>(window.y.begin, window.x.begin);
     }
     for (int y = window.y.begin, x = window.x.begin + 1; y < window.y.end; ++y, x = window.x.begin) {
-      Index index = index_of(y, x);
+      Index index = index_of<View>(y, x);
       for (; x < window.x.end; ++x, index += 1) {
         const auto* cell = view.at(y, x);
 #pragma GCC unroll 8
-        for (int v = 0; v < kCount; ++v) {
-          const Value value = View::read(cell, first + v);
+        for (int v = 0; v < View::kDepth; ++v) {
+          const Value value = View::read(cell, v);
           if constexpr (View::kMayHoldNan) {
             const auto wins = beats(value, best[v]);
             winners[v] = wins ? index : winners[v];
@@ -87,98 +154,26 @@ struct MaxOfBin {
       }
     }
 #pragma GCC unroll 8
-    for (int v = 0; v < kCount; ++v) out[v] = best[v];
+    for (int v = 0; v < View::kDepth; ++v) out[v] = best[v];
   }
 
-  template <int kWidth, class Index>
-  ROIOPS_INLINE static void record(uint32_t* to, Index winners, int present) {
-    if constexpr (kWidth == 1) {
-      *to = static_cast<uint32_t>(winners);
-    } else {
-      const auto cells = __builtin_convertvector(winners, typename VectorOf<uint32_t, kWidth>::type);
-      if (present >= kWidth) {
-        memcpy(to, &cells, sizeof cells);
-      } else {
-        for (int lane = 0; lane < present; ++lane) to[lane] = cells[lane];
-      }
-    }
-  }
+  const Span* spans_;
+  Argmax argmax_;
+  int bins_y_, bins_x_, channels_;
+  uint32_t width_, first_cell_;
 };
 
-inline void roi_pool_forward(const PoolingTask& task, const Span* spans, uint32_t* argmax) {
-  const Pooling& p = task.problem;
-  const Level& level = p.levels[task.tile.level];
-  with_element_type(p.dtype, [&](auto zero) {
-    const auto run = [&](auto record) {
-      pool_forward<decltype(zero)>(
-          task, MaxOfBin<decltype(record)::value>{spans, argmax, p.bins_y, p.bins_x, p.channels,
-                                                  static_cast<uint32_t>(level.width), level.first_cell});
-    };
-    argmax ? run(std::true_type{}) : run(std::false_type{});
+inline void roi_pool_forward(const PoolingTask& task, const Span* spans, Argmax argmax) {
+  with_element_type(task.problem.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    argmax.data ? pool_forward<T>(task, MaxOfBin<true>(task, spans, argmax))
+                : pool_forward<T>(task, MaxOfBin<false>(task, spans, argmax));
   });
 }
 
-// Each channel has its own winner, so the additions are scalar. Channels are the inner loop because
-// neighbouring bins often share a winner, and back-to-back additions to one cell would wait for each other.
-// `channels` lie in one group of the argmax. The strides are integers or compile-time constants.
-template <class W, class CellStride, class ChannelStride>
-void scatter(const PoolingTask& task, const uint32_t* argmax, Span channels, W* sums, CellStride cell_stride,
-             ChannelStride channel_stride) {
-  const Pooling& p = task.problem;
-  const Level& level = p.levels[task.tile.level];
-  const Tile tile = task.tile;
-  const uint32_t first_cell = level.first_cell + static_cast<uint32_t>(tile.window.y.begin) * level.width;
-  const uint32_t cells = static_cast<uint32_t>(tile.window.cells());
-  const int64_t bins = p.bins_y * p.bins_x;
-  for (int64_t i = 0; i < tile.roi_count; ++i) {
-    const ArgmaxRun run = argmax_run(tile.rois[i], channels.begin, p.channels, bins);
-    const int64_t next_roi =
-        (tile.rois[lesser(i + 1, tile.roi_count - 1)] - tile.rois[i]) * p.channels * bins;
-    const W* grad = static_cast<const W*>(p.pooled) + (tile.rois[i] * p.channels + channels.begin) * bins;
-    const uint32_t* winners = argmax + run.first;
-    for (int64_t bin = 0; bin < bins; ++bin, winners += run.step) {
-      __builtin_prefetch(winners + next_roi);
-      __builtin_prefetch(grad + next_roi + bin * channels.size());
-      const W* value = grad + bin;
-      const auto add = [&](int c) {
-        const uint32_t cell = winners[c] - first_cell;
-        if (__builtin_expect(cell < cells, true))
-          sums[int64_t{cell} * cell_stride + c * channel_stride] += *value;
-        value += bins;
-      };
-      if (channels.size() == kArgmaxGroup) {
-#pragma GCC unroll 16
-        for (int c = 0; c < kArgmaxGroup; ++c) add(c);
-      } else {
-        for (int c = 0; c < channels.size(); ++c) add(c);
-      }
-    }
-  }
-}
-
-template <class W>
-void to_winners(const PoolingTask& task, const uint32_t* argmax) {
-  if (task.tile.window.empty()) return;
-  if (task.tile.in_place) {
-    const Level& level = task.problem.levels[task.tile.level];
-    for (int first = task.channels.begin; first < task.channels.end; first += kArgmaxGroup) {
-      W* sums = plane_of<W>(level, task.tile.image, first) + task.tile.window.y.begin * level.row_stride;
-      scatter(task, argmax, {first, lesser(first + kArgmaxGroup, task.channels.end)}, sums,
-              level.column_stride, level.channel_stride);
-    }
-    return;
-  }
-  for_each_slab<W, kArgmaxGroup / kLanes<W>>(task.channels, [&](auto depth, Span channels) {
-    constexpr int kDepth = decltype(depth)::value;
-    add_through_slab<kDepth, W>(task, channels, [&] {
-      scatter(task, argmax, channels, static_cast<W*>(task.slab), Constant<kDepth * kLanes<W>>{},
-              Constant<1>{});
-    });
-  });
-}
-
-inline void roi_pool_backward(const PoolingTask& task, const uint32_t* argmax) {
-  with_work_type(task.problem.dtype, [&](auto zero) { to_winners<decltype(zero)>(task, argmax); });
+inline void roi_pool_backward(const PoolingTask& task, const Span* spans, Argmax argmax) {
+  const MaxOfBin<true> op(task, spans, argmax);
+  with_work_type(task.problem.dtype, [&](auto zero) { pool_backward<decltype(zero)>(task, op); });
 }
 
 }  // namespace roiops::cpu::ROIOPS_ISA

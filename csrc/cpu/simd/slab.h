@@ -114,33 +114,13 @@ ROIOPS_INLINE void for_each_strip(const PoolingTask& task, Span channels, Body b
   }
 }
 
-// Calls body(depth, channels) for the slabs, kDeep vectors deep or one, that cover a task's channels.
-template <class W, int kDeep = kSlabVectors, class Body>
+// Calls body(depth, channels) for the slabs that cover a task's channels.
+template <class W, class Body>
 ROIOPS_INLINE void for_each_slab(Span channels, Body body) {
-  const auto cover = [&](auto depth) {
-    constexpr int kStep = decltype(depth)::value * kLanes<W>;
-    for (int first = channels.begin; first < channels.end; first += kStep) {
-      body(depth, Span{first, lesser(first + kStep, channels.end)});
-    }
-  };
-  fills_deep_slab(channels.size(), kLanes<W>) ? cover(Constant<kDeep>{}) : cover(Constant<1>{});
-}
-
-// Brings the tile's window of a gradient into the slab, lets `add` add to it there, and puts it back.
-template <int kDepth, class W, class Add>
-ROIOPS_INLINE void add_through_slab(const PoolingTask& task, Span channels, Add add) {
-  Vector<W>* slab = static_cast<Vector<W>*>(task.slab);
-  if (task.tile.first) {
-    memset(slab, 0, task.tile.window.cells() * kDepth * sizeof(Vector<W>));
-  } else {
-    for_each_strip<const W>(task, channels, [&](const Strip<const W>& strip, int64_t first_cell) {
-      to_slab<kDepth, W>(strip, slab + first_cell * kDepth);
-    });
+  if (fills_deep_slab(channels.size(), kLanes<W>)) return body(Constant<kSlabVectors>{}, channels);
+  for (int first = channels.begin; first < channels.end; first += kLanes<W>) {
+    body(Constant<1>{}, Span{first, lesser(first + kLanes<W>, channels.end)});
   }
-  add();
-  for_each_strip<W>(task, channels, [&](const Strip<W>& strip, int64_t first_cell) {
-    from_slab<kDepth, W>(slab + first_cell * kDepth, strip);
-  });
 }
 
 }  // namespace roiops::cpu::ROIOPS_ISA

@@ -36,7 +36,6 @@ using Integer = std::conditional_t<sizeof(W) == 8, int64_t, int32_t>;
 template <int kValue>
 struct Constant {
   static constexpr int value = kValue;
-  ROIOPS_INLINE constexpr operator int() const { return kValue; }
 };
 
 template <class V, class E>
@@ -51,13 +50,22 @@ ROIOPS_INLINE V load_bits(const void* from) {
   return value;
 }
 
+// Between vectors of unsigned integers. GCC takes several instructions to widen where one will do.
+template <class To, class From>
+ROIOPS_INLINE To convert(From from) {
+#ifdef __AVX2__
+  if constexpr (sizeof from == 16 && sizeof from[0] == 2 && sizeof(To) == 32)
+    return (To)_mm256_cvtepu16_epi32((__m128i)from);
+#endif
+  return __builtin_convertvector(from, To);
+}
+
 // One vector of elements, widened to the working precision.
 template <class T>
 ROIOPS_INLINE Vector<Work<T>> load(const T* from) {
   using V = Vector<Work<T>>;
   if constexpr (std::is_same_v<T, BFloat16>) {
-    return (V)(__builtin_convertvector(load_bits<Lanes<uint16_t, float>>(from), Lanes<uint32_t, float>)
-               << 16);
+    return (V)(convert<Lanes<uint32_t, float>>(load_bits<Lanes<uint16_t, float>>(from)) << 16);
   } else if constexpr (std::is_same_v<T, Half>) {
 #if defined(__AVX512F__)
     return _mm512_maskz_cvtph_ps(0xffff, load_bits<__m256i>(from));
