@@ -12,7 +12,7 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 # Python itself is not built with ASan, so the runtime has to be loaded first.
 ASAN = $(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)
 
-.PHONY: setup demo test sanitize lint format emulate benchmark package-check gpu-check
+.PHONY: setup demo test sanitize lint format emulate benchmark package-check wheel-check gpu-check
 
 setup: .venv/built
 
@@ -53,6 +53,9 @@ benchmark: setup
 
 package-check: setup
 	$(RUN) bash tools/package-check.sh
+
+wheel-check:
+	PYTHON="$(PYTHON)" TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" bash tools/wheel-check.sh $(ARGS)
 
 gpu-check:
 	PYTHON="$(PYTHON)" bash tools/gpu-check.sh "$(OUT)"

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from roiops import _checks, _native
+from roiops import _checks, _native, reference
 from roiops._arguments import float_pair, int_pair
 from roiops._library import register
 from roiops._native import address, dense
+
+torch.fx.wrap("int_pair")
+torch.fx.wrap("float_pair")
+torch.fx.wrap("anchors_over")
 
 _CAFFE_CELL = 16
 
@@ -67,6 +71,10 @@ def grid_anchors(
         _checks.require_pair("grid_size", grid_size, whole=True)
         _checks.require_pair("stride", stride, whole=False)
         _checks.require_number("offset", offset)
+        if torch.jit.is_tracing():  # the tracer cannot record a list of dynamic sizes as an op's argument
+            _checks.check_boxes("base", base)
+            _checks.check_grid_steps(float_pair(stride), offset)
+            return reference.grid_anchors(base.detach(), grid_size, stride, offset)
     return torch.ops.roiops.grid_anchors(base, int_pair(grid_size), float_pair(stride), offset)
 
 
@@ -108,24 +116,7 @@ class AnchorGenerator(nn.Module):
 
     def forward(self, features: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
         """`[H * W * A, 4]` anchors for a `[..., H, W]` map, or a list of them for a list of maps."""
-        if isinstance(features, Tensor):
-            return self._anchors([features])[0]
-        return self._anchors(features)
-
-    def _anchors(self, features: list[Tensor]) -> list[Tensor]:
-        if not torch.jit.is_scripting():
-            _require_maps(features)
-        if len(features) != len(self.strides):
-            raise ValueError(
-                f"features must be {len(self.strides)} maps, one for each stride, got {len(features)}"
-            )
-        anchors = []
-        for level, base in enumerate(self.base.split(self.num_anchors)):
-            feature = features[level]
-            size = (feature.shape[-2], feature.shape[-1])
-            here = base.to(feature.device, non_blocking=not base.is_cuda)  # if the module was never moved
-            anchors.append(grid_anchors(here, size, self.strides[level], self.offset))
-        return anchors
+        return anchors_over(features, self.base, self.num_anchors, self.strides, self.offset)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "AnchorGenerator":
         super()._apply(fn, recurse)  # follow the module to its device, but undo any cast
@@ -134,6 +125,30 @@ class AnchorGenerator(nn.Module):
 
     def extra_repr(self) -> str:
         return f"strides={self.strides}, num_anchors={self.num_anchors}, offset={self.offset}"
+
+
+def anchors_over(
+    features: Tensor | list[Tensor], bases: Tensor, counts: list[int], strides: list[float], offset: float
+) -> Tensor | list[Tensor]:
+    """A leaf for torch.fx, whose proxies do not tell a map from a list of maps."""
+    if isinstance(features, Tensor):
+        return _level_anchors([features], bases.split(counts), strides, offset)[0]
+    return _level_anchors(features, bases.split(counts), strides, offset)
+
+
+def _level_anchors(
+    features: list[Tensor], bases: list[Tensor], strides: list[float], offset: float
+) -> list[Tensor]:
+    if not torch.jit.is_scripting():
+        _require_maps(features)
+    if len(features) != len(strides):
+        raise ValueError(f"features must be {len(strides)} maps, one for each stride, got {len(features)}")
+    anchors = []
+    for level, base in enumerate(bases):
+        feature = features[level]
+        here = base.to(feature.device, non_blocking=not base.is_cuda)  # if the module was never moved
+        anchors.append(grid_anchors(here, (feature.shape[-2], feature.shape[-1]), strides[level], offset))
+    return anchors
 
 
 def _require_maps(features: list[Tensor]) -> None:
@@ -188,9 +203,7 @@ def _grid_anchors(base: Tensor, grid_size: Sequence[int], stride: Sequence[float
     _checks.check_at_most(
         "grid_size times the base anchors", math.prod(grid_size) * (base.numel() // 4), _checks.MAX_BOXES
     )
-    _checks.check_positive("stride", stride)
-    if not math.isfinite(offset):
-        raise ValueError(f"offset must be finite, got {offset}")
+    _checks.check_grid_steps(stride, offset)
     out = _fake_grid_anchors(base, grid_size, stride, offset)
     if out.numel():
         base = dense(base, torch.float32)

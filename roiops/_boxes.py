@@ -89,7 +89,7 @@ def _coding_output(name: str, values: Tensor, anchors: Tensor, weights: Sequence
     _checks.check_boxes("anchors", anchors)
     shape = values.shape
     in_fours = (len(shape) == 2 and shape[1] % 4 == 0) or (len(shape) == 3 and shape[2] == 4)
-    if not in_fours or shape[0] != anchors.shape[0]:
+    if not in_fours or _checks.differ(shape[0], anchors.shape[0]):
         needed = f"[N, 4], [N, K, 4] or [N, 4K] for N = {anchors.shape[0]} anchors"
         raise ValueError(f"{name} must be {needed}, got {list(shape)}")
     _checks.check_real(name, values)

@@ -4,10 +4,12 @@ The `require_*` checks of Python types run in the public functions, because the 
 name no argument. The `check_*` checks of shapes and values run inside the registered ops.
 """
 
+import math
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Proxy
@@ -70,6 +72,21 @@ def require_numbers(name: str, values: Any) -> None:
         require_number(f"each of {name}", value)
 
 
+def require_flag(name: str, value: Any) -> None:
+    if not isinstance(value, (bool, int, np.bool_, Proxy)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def differ(size: Any, other: Any) -> bool:
+    """Whether two sizes are known to differ. Dynamic ones are left for the kernel to compare."""
+    unequal = size != other
+    if type(unequal) is bool:
+        return unequal
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow: it imports sympy
+
+    return statically_known_true(unequal)
+
+
 def check_real(name: str, tensor: Tensor) -> None:
     if tensor.dtype not in REAL_DTYPES:
         raise TypeError(f"{name} must hold floats or integers, got {tensor.dtype}")
@@ -94,6 +111,19 @@ def check_positive(name: str, values: Sequence[float]) -> None:
     for value in values:
         if not _FLOAT32.tiny <= value <= _FLOAT32.max:
             raise ValueError(f"{name} must be positive and finite as a float32, got {value}")
+
+
+def check_nms_limits(iou_threshold: float, max_output: int | None) -> None:
+    if not iou_threshold >= 0:
+        raise ValueError(f"iou_threshold must be 0 or more, got {iou_threshold}")
+    if type(max_output) is int and max_output < 0:
+        raise ValueError(f"max_output must be 0 or more, got {max_output}")
+
+
+def check_grid_steps(stride: Sequence[float], offset: float) -> None:
+    check_positive("stride", stride)
+    if not math.isfinite(offset):
+        raise ValueError(f"offset must be finite, got {offset}")
 
 
 def check_at_most(what: str, value: int, limit: int) -> None:

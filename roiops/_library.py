@@ -5,9 +5,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("roiops", "DEF")
+
+
+def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, torch.compile would otherwise compile a kernel's own Python, pointers and all.
+
+    Unlike `torch.compiler.disable`, this mark costs an eager call nothing and does not import the compiler.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _functionalize(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """The ONNX exporter functionalizes every graph, however it was captured, so ops become nodes here.
+
+    Eager calls never come this way.
+    """
+    if torch.onnx.is_in_onnx_export():
+        from roiops import _onnx
+
+        if lower := getattr(_onnx, op.overloadpacket.__name__, None):
+            with mode:
+                return lower(*args, **kwargs)
+    return mode.__torch_dispatch__(op, types, args, kwargs)
 
 
 def register(
@@ -27,8 +53,13 @@ def register(
             Without it the outputs carry none.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, *tags))
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(
+        name, _hidden_from_dynamo(lambda *arguments: kernel(*arguments)), "CompositeExplicitAutograd"
+    )
     torch.library.register_fake(f"roiops::{name}", fake, lib=_LIBRARY)
+    torch.library.register_torch_dispatch(
+        f"roiops::{name}", FunctionalTensorMode, _functionalize, lib=_LIBRARY
+    )
     if with_grad is None:
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         return
@@ -45,4 +76,4 @@ def register(
         with torch._C._AutoDispatchBelowAutograd():
             return op(first, *rest)
 
-    _LIBRARY.impl(name, route, "Autograd")
+    _LIBRARY.impl(name, _hidden_from_dynamo(route), "Autograd")

@@ -48,7 +48,7 @@ def _require_types(boxes: Tensor, scores: Tensor, iou_threshold: float, max_outp
 
 
 def _check_per_box(name: str, values: Tensor, boxes: Tensor) -> None:
-    if values.dim() != 1 or values.shape[0] != boxes.shape[0]:
+    if values.dim() != 1 or _checks.differ(values.shape[0], boxes.shape[0]):
         raise ValueError(f"{name} must be [{boxes.shape[0]}], one for each box, got {list(values.shape)}")
     _checks.check_real(name, values)
     _checks.check_beside(name, values, "boxes", boxes)
@@ -82,14 +82,10 @@ def _batched_nms(
     boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float, max_output: int | None = None
 ) -> Tensor:
     _check_tensors(boxes, scores, idxs)
-    if not iou_threshold >= 0:
-        raise ValueError(f"iou_threshold must be 0 or more, got {iou_threshold}")
-    count = most = boxes.shape[0]
+    _checks.check_nms_limits(iou_threshold, max_output)
+    count = boxes.shape[0]
     _checks.check_at_most("the number of boxes", count, _checks.MAX_BOXES)
-    if max_output is not None:
-        if max_output < 0:
-            raise ValueError(f"max_output must be 0 or more, got {max_output}")
-        most = min(count, max_output)
+    most = count if max_output is None else min(count, max_output)
     keep = boxes.new_empty(most, dtype=torch.int64)
     if most == 0:
         return keep
@@ -102,12 +98,11 @@ def _batched_nms(
     )  # fmt: skip
     if not _native.uses_cuda(boxes):
         return keep.resize_(_native.run("nms", boxes, problem))
-    assert _native.core.cuda is not None
     # Integer keys make the order the same on every device, whatever torch's sort does with NaN and -0.
     keys = torch.empty_like(scores, dtype=torch.int64 if scores.dtype == torch.float64 else torch.int32)
     _native.run("nms_rank_keys", boxes, DTYPES[scores.dtype], address(scores), count, address(keys))
     order = keys.sort(stable=True).indices
-    scratch = boxes.new_empty(_native.core.cuda.nms_scratch_bytes, dtype=torch.uint8)
+    scratch = boxes.new_empty(_native.cuda_core().nms_scratch_bytes, dtype=torch.uint8)
     kept = keep.new_empty(())
     _native.run("nms", boxes, problem, address(order), address(scratch), address(kept))
     return keep.resize_(int(kept))  # the one wait for the device

@@ -1,13 +1,15 @@
 """What all pooling ops share: checks, buffers and the choice of kernel. One map is a pyramid of one level."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from roiops import _checks, _native
+from roiops._library import register
 from roiops._native import DTYPES, address, dense, work_dtype
 
 MAX_BINS = 2**14  # along one side of the output
@@ -19,10 +21,21 @@ _FEW_ROIS = 2048
 
 
 class Pyramid(NamedTuple):
-    """For each level, the scale from box coordinates to cells, and the least box area that goes to it."""
+    """A box goes to the last level on which it is at least `min_cells` across, or else to the first."""
 
-    scales: Sequence[float]
-    min_areas: Sequence[float]
+    scales: Sequence[float]  # cells per unit of box coordinates, falling
+    min_cells: float = 1.0
+
+    def check(self) -> None:
+        _checks.check_positive("spatial_scale" if len(self.scales) == 1 else "scales", self.scales)
+        if any(finer <= coarser for finer, coarser in pairwise(self.scales)):
+            raise ValueError(f"scales must fall from the finest level to the coarsest, got {self.scales}")
+        _checks.check_positive("min_cells (canonical_scale / 2**canonical_level)", [self.min_cells])
+
+    def min_areas(self) -> list[float]:
+        """The least box area for each level. The slack is torchvision's, for boxes right on a boundary."""
+        sides = [self.min_cells / scale * 2**-1e-6 for scale in self.scales]
+        return [side * side for side in sides]
 
 
 class Layout(NamedTuple):
@@ -58,9 +71,8 @@ def _check_rois(rois: Tensor, name: str, values: Tensor, levels: int, pyramid: P
         raise ValueError(f"boxes must be [K, 5] as (image, x1, y1, x2, y2), got {list(rois.shape)}")
     _checks.check_real("boxes", rois)
     _checks.check_beside("boxes", rois, name, values)
-    for field, entries in zip(("scales", "min_areas"), pyramid, strict=True):
-        if len(entries) != levels:
-            raise ValueError(f"{field} must have an entry for each of the {levels} levels, got {entries}")
+    if len(pyramid.scales) != levels:
+        raise ValueError(f"scales must have an entry for each of the {levels} levels, got {pyramid.scales}")
 
 
 def output_shape(
@@ -92,7 +104,7 @@ def output_shape(
 
 def _check_sizes(shapes: Sequence[Sequence[int]], roi_count: int, pyramid: Pyramid) -> int:
     """Returns the cells in one channel of all images."""
-    _checks.check_positive("spatial_scale" if len(shapes) == 1 else "scales", pyramid.scales)
+    pyramid.check()
     _checks.check_at_most("the number of boxes", roi_count, _checks.MAX_BOXES)
     cells = 0
     for shape in shapes:
@@ -137,7 +149,7 @@ def _working_rois(rois: Tensor, dtype: torch.dtype) -> Tensor:
 def _problem(levels: Sequence[Tensor], rois: Tensor, pooled: Tensor, pyramid: Pyramid) -> tuple[Any, ...]:
     described = [
         (address(level), level.shape, level.stride(), scale, min_area)
-        for level, scale, min_area in zip(levels, *pyramid, strict=True)
+        for level, scale, min_area in zip(levels, pyramid.scales, pyramid.min_areas(), strict=True)
     ]
     count, _, bins_y, bins_x = pooled.shape
     return described, DTYPES[pooled.dtype], address(rois), count, bins_y, bins_x, address(pooled)
@@ -165,6 +177,33 @@ def forward(
     return out
 
 
+def register_forward(
+    name: str, options: str, kernel: Callable[..., Tensor], with_grad: Callable[..., Tensor]
+) -> None:
+    """Defines `pyramid_NAME`, and `NAME` for one map. The callables take the former's arguments."""
+
+    def fake(features: list[Tensor], rois: Tensor, size: Sequence[int], *rest: Any) -> Tensor:
+        shape = output_shape(features, rois, size, Pyramid(*rest[:2]))
+        return features[0].new_empty(shape)
+
+    def on_one_map(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda input, rois, size, scale, *rest: function([input], rois, size, [scale], 1.0, *rest)
+
+    register(
+        f"pyramid_{name}(Tensor[] features, Tensor rois, int[2] output_size, float[] scales, float min_cells"
+        f"{options}) -> Tensor",
+        kernel,
+        fake,
+        with_grad,
+    )
+    register(
+        f"{name}(Tensor input, Tensor rois, int[2] output_size, float spatial_scale{options}) -> Tensor",
+        on_one_map(kernel),
+        on_one_map(fake),
+        on_one_map(with_grad),
+    )
+
+
 def gradient_shapes(
     grad: Tensor, rois: Tensor, layout: Layout, pyramid: Pyramid
 ) -> list[tuple[int, int, int, int]]:
@@ -174,7 +213,7 @@ def gradient_shapes(
     if not odd or not 1 <= levels <= _native.core.max_levels:
         raise ValueError(f"sizes must be the batch, then each level's height and width, got {layout.sizes}")
     _check_rois(rois, "grad", grad, levels, pyramid)
-    if grad.shape[0] != rois.shape[0]:
+    if _checks.differ(grad.shape[0], rois.shape[0]):
         raise ValueError(
             f"grad must have a row for each of the {rois.shape[0]} boxes, got {list(grad.shape)}"
         )
@@ -204,14 +243,16 @@ def backward(
         return [level.zero_() for level in allocate(dtype, layout.memory_format)]
     rois, cuda = _working_rois(rois, work), _native.uses_cuda(grad)
     grad = dense(grad, dtype if cuda else work)
-    sparse = grad.shape[0] <= _FEW_ROIS and not _crowded(grad.shape, cells)
-    if cuda and (sparse or torch.are_deterministic_algorithms_enabled()):
+    sparse = grad.shape[0] <= _FEW_ROIS and grad.shape[1] >= 32 and not _crowded(grad.shape, cells)
+    needs_turning = not layout.channels_last or dtype != work
+    if cuda and ((sparse and needs_turning) or torch.are_deterministic_algorithms_enabled()):
         levels = allocate(dtype, layout.memory_format)
-        _native.run(kernel, grad, _problem(levels, rois, grad, pyramid), *options, True)
+        scratch = grad.new_empty(grad.shape[0] * _native.cuda_core().scratch_bytes_per_roi, dtype=torch.uint8)
+        _native.run(kernel, grad, _problem(levels, rois, grad, pyramid), *options, address(scratch))
         return levels
     sums_format = torch.channels_last if cuda else layout.memory_format
     sums = [level.zero_() for level in allocate(work, sums_format)]
-    _native.run(kernel, grad, _problem(sums, rois, grad, pyramid), *options, *([False] if cuda else []))
+    _native.run(kernel, grad, _problem(sums, rois, grad, pyramid), *options, *([0] if cuda else []))
     if dtype == work and sums_format == layout.memory_format:
         return sums
     return [

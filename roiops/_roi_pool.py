@@ -12,6 +12,7 @@ from roiops._library import register
 from roiops._pooling import Layout, Pyramid
 
 torch.fx.wrap("as_rois")
+torch.fx.wrap("int_pair")
 
 
 def roi_pool(
@@ -54,14 +55,12 @@ class RoIPool(nn.Module):
         return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
 
 
-def _roi_pool(input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float) -> Tensor:
-    pyramid = Pyramid([spatial_scale], [0.0])
-    out = _pooling.checked_output([input], rois, output_size, pyramid)
-    return _pooling.forward("roi_pool_forward", [input], rois, pyramid, out, 0, False)
-
-
-def _fake_roi_pool(input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float) -> Tensor:
-    return input.new_empty(_pooling.output_shape([input], rois, output_size, Pyramid([spatial_scale], [0.0])))
+def _pyramid_roi_pool(
+    features: list[Tensor], rois: Tensor, output_size: Sequence[int], *levels: Any
+) -> Tensor:
+    pyramid = Pyramid(*levels)
+    out = _pooling.checked_output(features, rois, output_size, pyramid)
+    return _pooling.forward("roi_pool_forward", features, rois, pyramid, out, 0, False)
 
 
 def _fits_narrow(features: Sequence[Tensor]) -> bool:
@@ -163,15 +162,10 @@ def _pool_with_grad(features: list[Tensor], rois: Tensor, output_size: Sequence[
     return _MaxPool.apply(rois, output_size, _fits_narrow(features), Pyramid(*levels), *features)[0]
 
 
-register(
-    "roi_pool(Tensor input, Tensor rois, int[2] output_size, float spatial_scale) -> Tensor",
-    _roi_pool,
-    _fake_roi_pool,
-    lambda input, rois, size, scale: _pool_with_grad([input], rois, size, [scale], [0.0]),
-)
+_pooling.register_forward("roi_pool", "", _pyramid_roi_pool, _pool_with_grad)
 register(
     "roi_pool_with_argmax(Tensor[] features, Tensor rois, int[2] output_size, bool narrow, float[] scales,"
-    " float[] min_areas) -> (Tensor, Tensor)",
+    " float min_cells) -> (Tensor, Tensor)",
     _with_argmax,
     _fake_with_argmax,
     lambda features, rois, size, narrow, *levels: _MaxPool.apply(
@@ -180,7 +174,7 @@ register(
 )
 register(
     "roi_pool_backward(Tensor grad, Tensor rois, Tensor argmax, SymInt[] sizes, bool channels_last,"
-    " float[] scales, float[] min_areas) -> Tensor[]",
+    " float[] scales, float min_cells) -> Tensor[]",
     _backward,
     _fake_backward,
     lambda *arguments: list(_MaxPoolBackward.apply(*arguments)),

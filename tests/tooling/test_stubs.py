@@ -1,0 +1,47 @@
+"""The package ships its types, and the stubs describe the core."""
+
+import ast
+import re
+from importlib.resources import files
+
+import pytest
+
+from roiops import _core
+
+STUBS = ast.parse((files("roiops") / "_core.pyi").read_text()).body
+
+
+def declared(statements):
+    """Each public name, with a method's number of arguments."""
+    names = {}
+    for node in statements:
+        if isinstance(node, ast.FunctionDef):
+            names[node.name] = len(node.args.posonlyargs + node.args.args) - 1
+        elif isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_"):
+            names[node.target.id] = None
+    return names
+
+
+def found(module):
+    """The same, from the signature that pybind11 puts first in each docstring."""
+    return {
+        name: len(re.findall(r"\w+: ", value.__doc__.splitlines()[0])) if callable(value) else None
+        for name, value in vars(module).items()
+        if not name.startswith("_")
+    }
+
+
+def test_the_package_is_marked_as_typed():
+    assert (files("roiops") / "py.typed").is_file()
+
+
+def test_the_stubs_name_what_the_core_holds():
+    assert declared(STUBS) == found(_core)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_stubs_match_each_device(device):
+    if getattr(_core, device) is None:
+        pytest.skip("built without CUDA")
+    classes = {node.name: node.body for node in STUBS if isinstance(node, ast.ClassDef)}
+    assert declared(classes["_Device"] + classes[f"_{device.title()}"]) == found(getattr(_core, device))
