@@ -8,10 +8,15 @@ __path__ = extend_path(__path__, __name__)
 from roiops._anchors import AnchorGenerator, base_anchors, grid_anchors
 from roiops._boxes import box_iou, decode_boxes, encode_boxes
 from roiops._nms import batched_nms, nms
+from roiops._patch import patch_torchvision
+from roiops._pyramid import MultiScaleRoIAlign, pyramid_roi_align, pyramid_roi_pool
+from roiops._roi_align import RoIAlign, roi_align
 from roiops._roi_pool import RoIPool, roi_pool
 
 __all__ = [
     "AnchorGenerator",
+    "MultiScaleRoIAlign",
+    "RoIAlign",
     "RoIPool",
     "base_anchors",
     "batched_nms",
@@ -20,5 +25,9 @@ __all__ = [
     "encode_boxes",
     "grid_anchors",
     "nms",
+    "patch_torchvision",
+    "pyramid_roi_align",
+    "pyramid_roi_pool",
+    "roi_align",
     "roi_pool",
 ]

@@ -1,0 +1,10 @@
+import pytest
+
+from roiops._patch import TorchvisionPatch
+
+
+@pytest.fixture(autouse=True)
+def unpatched_afterwards():
+    yield
+    if TorchvisionPatch._owner:
+        TorchvisionPatch._owner.undo()
