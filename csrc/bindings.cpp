@@ -90,20 +90,23 @@ void define_coding(py::module_& module, const char* name, Op op) {
 }
 
 // The functions that both devices have. Queue is the type of their last argument.
-#define ROIOPS_DEFINE_SHARED(module, device, Queue)                                                       \
-  define(module, "roi_pool_forward",                                                                      \
-         [](const PoolingArguments& p, Address argmax, bool narrow, Queue queue) {                        \
-           device::roi_pool_forward(pooling_of(p), {argmax, narrow}, queue);                              \
-         });                                                                                              \
-  define(module, "grid_anchors",                                                                          \
-         [](Address base, int64_t count, int64_t rows, int64_t columns, float stride_y, float stride_x,   \
-            float offset, Address out, Queue queue) {                                                     \
-           device::grid_anchors({base, count, rows, columns, stride_y, stride_x, offset, out}, queue);    \
-         });                                                                                              \
-  define(module, "box_iou",                                                                               \
-         [](int dtype, Address first, Address second, int64_t rows, int64_t columns, Address out,         \
-            Queue queue) { device::box_iou({DType{dtype}, first, second, rows, columns, out}, queue); }); \
-  define_coding<Queue>(module, "encode_boxes", device::encode_boxes);                                     \
+#define ROIOPS_DEFINE_SHARED(module, device, Queue)                                                         \
+  define(module, "roi_pool_forward",                                                                        \
+         [](const PoolingArguments& p, Address argmax, bool narrow, Queue queue) {                          \
+           device::roi_pool_forward(pooling_of(p), {argmax, narrow}, queue);                                \
+         });                                                                                                \
+  define(module, "roi_align_forward", [](const PoolingArguments& p, int ratio, bool aligned, Queue queue) { \
+    device::roi_align_forward(pooling_of(p), {ratio, aligned}, queue);                                      \
+  });                                                                                                       \
+  define(module, "grid_anchors",                                                                            \
+         [](Address base, int64_t count, int64_t rows, int64_t columns, float stride_y, float stride_x,     \
+            float offset, Address out, Queue queue) {                                                       \
+           device::grid_anchors({base, count, rows, columns, stride_y, stride_x, offset, out}, queue);      \
+         });                                                                                                \
+  define(module, "box_iou",                                                                                 \
+         [](int dtype, Address first, Address second, int64_t rows, int64_t columns, Address out,           \
+            Queue queue) { device::box_iou({DType{dtype}, first, second, rows, columns, out}, queue); });   \
+  define_coding<Queue>(module, "encode_boxes", device::encode_boxes);                                       \
   define_coding<Queue>(module, "decode_boxes", device::decode_boxes)
 
 void define_cpu(py::module_ module) {
@@ -112,6 +115,9 @@ void define_cpu(py::module_ module) {
          [](const PoolingArguments& p, Address argmax, bool narrow, int threads) {
            cpu::roi_pool_backward(pooling_of(p), {argmax, narrow}, threads);
          });
+  define(module, "roi_align_backward", [](const PoolingArguments& p, int ratio, bool aligned, int threads) {
+    cpu::roi_align_backward(pooling_of(p), {ratio, aligned}, threads);
+  });
   define(module, "nms", [](const NmsArguments& p, int threads) { return cpu::nms(nms_of(p), threads); });
   module.def("prefer_huge_pages", [](Address data, size_t bytes) { cpu::prefer_huge_pages(data, bytes); });
   module.def("instruction_sets", cpu::instruction_sets);
@@ -123,9 +129,12 @@ void define_cpu(py::module_ module) {
 void define_cuda(py::module_ module) {
   ROIOPS_DEFINE_SHARED(module, cuda, Address);
   define(module, "roi_pool_backward",
-         [](const PoolingArguments& p, Address argmax, bool narrow, bool owned, Address stream) {
-           cuda::roi_pool_backward(pooling_of(p), {argmax, narrow},
-                                   owned ? cuda::Sum::kOwned : cuda::Sum::kAtomic, stream);
+         [](const PoolingArguments& p, Address argmax, bool narrow, Address scratch, Address stream) {
+           cuda::roi_pool_backward(pooling_of(p), {argmax, narrow}, {scratch}, stream);
+         });
+  define(module, "roi_align_backward",
+         [](const PoolingArguments& p, int ratio, bool aligned, Address scratch, Address stream) {
+           cuda::roi_align_backward(pooling_of(p), {ratio, aligned}, {scratch}, stream);
          });
   define(module, "nms_rank_keys", [](int dtype, Address scores, int64_t count, Address keys, Address stream) {
     cuda::nms_rank_keys(DType{dtype}, scores, count, keys, stream);
@@ -134,6 +143,7 @@ void define_cuda(py::module_ module) {
          [](const NmsArguments& p, Address order, Address scratch, Address kept, Address stream) {
            cuda::nms(nms_of(p), order, scratch, kept, stream);
          });
+  module.attr("scratch_bytes_per_roi") = cuda::kScratchBytesPerRoi;
   module.attr("nms_scratch_bytes") = cuda::nms_scratch_bytes();
   module.attr("version") = ROIOPS_CUDA_VERSION;
   module.attr("architectures") = ROIOPS_CUDA_ARCHITECTURES;

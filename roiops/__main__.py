@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import roiops
 from roiops import _native, reference
@@ -26,6 +27,10 @@ def _cases() -> Iterator[Case]:
     rois = torch.cat([classes[:24, None] % 2, boxes[:24]], dim=1)
     for count in (3, 24):  # few and many RoIs take different kernels
         yield "roi_pool", (features, rois[:count], 7, 1 / 16), True
+        yield "roi_align", (features, rois[:count], 7, 1 / 16, 2 if count > 3 else -1), True
+    levels = [features, features[..., ::2, ::2].contiguous()]
+    for name in ("pyramid_roi_pool", "pyramid_roi_align"):
+        yield name, (levels, rois, 7, [1 / 4, 1 / 8]), False
     yield "nms", (boxes, scores, 0.5), False
     yield "batched_nms", (boxes, scores, classes, 0.5), False
     yield "grid_anchors", (roiops.base_anchors([32, 64], [0.5, 1, 2]), (17, 19), 16), False
@@ -35,10 +40,8 @@ def _cases() -> Iterator[Case]:
 
 
 def _results(op: Callable[..., Tensor], arguments: tuple[Any, ...], device: str, grad: bool) -> list[Tensor]:
-    first, *rest = (
-        value.to(device, copy=True) if isinstance(value, Tensor) else value for value in arguments
-    )
-    out = op(first.requires_grad_(grad), *rest)
+    first, *rest = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
+    out = op(first.requires_grad_() if grad else first, *rest)
     if not grad:
         return [out.cpu()]
     weights = torch.linspace(-1, 1, out.numel()).reshape(out.shape).to(device)

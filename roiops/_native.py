@@ -68,6 +68,12 @@ def uses_cuda(tensor: Tensor) -> bool:
     return True
 
 
+def cuda_core() -> "core._Cuda":
+    """The CUDA half of the core, once `uses_cuda` has said yes."""
+    assert core.cuda is not None
+    return core.cuda
+
+
 def run_cuda(kernel: str, device: torch.device, arguments: Sequence[Any]) -> None:
     # The core's CUDA runtime follows the thread's context. torch's guard sets and restores it; unlike
     # cudaSetDevice, it creates no context on the device that it returns to.

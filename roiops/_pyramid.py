@@ -134,7 +134,8 @@ def infer_scales(features: list[Tensor], image_shapes: list[tuple[int, int]]) ->
     whole = int(stride)
     if (
         (pixels < 96)
-        & ((cells[0] - 1) * whole >= pixels)
+        & (len(cells) > 1)
+        & (cells[0] * whole < pixels)
         & (2 * whole * cells[0] == (pixels + 31) // 32 * 32)
     ):
         stride *= 2

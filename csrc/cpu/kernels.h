@@ -30,6 +30,18 @@ struct PoolingTask {
   void* slab;
 };
 
+template <class W>
+struct Tap {
+  int cell;
+  W weight;
+};
+
+// For each RoI in turn, the taps of its bins_y rows of bins and then of its bins_x columns.
+struct Taps {
+  const void* taps;       // Tap<W>
+  const int64_t* starts;  // each row's or column's first tap; the next entry ends it
+};
+
 // Boxes as one array per coordinate, each with room to read and write a whole vector past its end.
 template <class W>
 struct BoxColumns {
@@ -46,6 +58,8 @@ struct Kernels {
   // `bins` holds bins_y row spans and then bins_x column spans for each RoI.
   void (*roi_pool_forward)(const PoolingTask& task, const Span* bins, Argmax argmax);
   void (*roi_pool_backward)(const PoolingTask& task, const Span* bins, Argmax argmax);
+  void (*roi_align_forward)(const PoolingTask& task, Taps taps);
+  void (*roi_align_backward)(const PoolingTask& task, Taps taps);
   Sweep<float> nms_sweep_float;
   Sweep<double> nms_sweep_double;
   void (*box_iou)(const BoxIou& p, int64_t begin_row, int64_t end_row);

@@ -3,13 +3,16 @@
 
 #include "common/anchors.h"
 #include "common/nms.h"
+#include "common/roi_align.h"
 #include "common/roi_pool.h"
 
 namespace roiops::cpu {
 
+// Backward passes add to levels that are dense, zero and, like the gradient, in the working precision.
 void roi_pool_forward(const Pooling& p, Argmax argmax, int threads);
-// Adds to the levels, which are dense and, like the gradient, in the working precision.
 void roi_pool_backward(const Pooling& p, Argmax argmax, int threads);
+void roi_align_forward(const Pooling& p, Sampling sampling, int threads);
+void roi_align_backward(const Pooling& p, Sampling sampling, int threads);
 
 // Returns how many boxes it kept.
 int64_t nms(const Nms& p, int threads);

@@ -21,18 +21,15 @@ struct Footprint {
 
 // Checks each RoI's image index, and lets describe(index, roi, footprint) fill in the window and the reads
 // of those that are finite.
-template <class Describe>
+template <class W, class Describe>
 std::vector<Footprint> footprints_of(const Pooling& p, Describe describe) {
   std::vector<Footprint> footprints(p.roi_count);
-  with_work_type(p.dtype, [&](auto zero) {
-    using W = decltype(zero);
-    for (int64_t index = 0; index < p.roi_count; ++index) {
-      const Roi<W> roi = read_roi<W>(p, index);
-      if (!roi.has_image) refuse_image_index(index, static_cast<const W*>(p.rois)[5 * index], p.images);
-      footprints[index] = {roi.finite, roi.level, roi.image, {}, 0};
-      if (roi.finite) describe(index, roi, footprints[index]);
-    }
-  });
+  for (int64_t index = 0; index < p.roi_count; ++index) {
+    const Roi<W> roi = read_roi<W>(p, index);
+    if (!roi.has_image) refuse_image_index(index, static_cast<const W*>(p.rois)[5 * index], p.images);
+    footprints[index] = {roi.finite, roi.level, roi.image, {}, 0};
+    if (roi.finite) describe(index, roi, footprints[index]);
+  }
   return footprints;
 }
 

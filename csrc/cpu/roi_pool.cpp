@@ -20,14 +20,15 @@ int64_t cut(const PoolAxis& axis, Span* spans) {
 std::vector<Footprint> cut_into_bins(const Pooling& p, std::vector<Span>& bins) {
   const int64_t per_roi = p.bins_y + p.bins_x;
   bins.resize(p.roi_count * per_roi);
-  return footprints_of(p, [&](int64_t index, const auto& roi, Footprint& footprint) {
+  const auto describe = [&](int64_t index, const auto& roi, Footprint& footprint) {
     const Level& level = p.levels[roi.level];
     Span *rows = &bins[index * per_roi], *columns = rows + p.bins_y;
     footprint.reads = cut(pool_axis(roi.box.y1, roi.box.y2, p.bins_y, level.height), rows) *
                       cut(pool_axis(roi.box.x1, roi.box.x2, p.bins_x, level.width), columns);
     footprint.window = {{rows[0].begin, rows[p.bins_y - 1].end},
                         {columns[0].begin, columns[p.bins_x - 1].end}};
-  });
+  };
+  return with_work_type(p.dtype, [&](auto zero) { return footprints_of<decltype(zero)>(p, describe); });
 }
 
 }  // namespace

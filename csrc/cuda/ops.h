@@ -4,20 +4,24 @@
 
 #include "common/anchors.h"
 #include "common/nms.h"
+#include "common/roi_align.h"
 #include "common/roi_pool.h"
 
 namespace roiops::cuda {
 
 using Stream = void*;
 
-// How a pooling op's backward pass sums.
-enum class Sum : int {
-  kAtomic,  // adds to zeroed, channel-last levels in the working precision
-  kOwned,   // writes every element of levels of any strides, in a fixed order
+// How a pooling op's backward pass sums. With no scratch it adds atomically to zeroed, channel-last levels in
+// the working precision. With scratch it writes every element of levels of any strides, in a fixed order.
+struct Sum {
+  void* scratch;
 };
+constexpr int kScratchBytesPerRoi = 20;
 
 void roi_pool_forward(const Pooling& p, Argmax argmax, Stream stream);
 void roi_pool_backward(const Pooling& p, Argmax argmax, Sum sum, Stream stream);
+void roi_align_forward(const Pooling& p, Sampling sampling, Stream stream);
+void roi_align_backward(const Pooling& p, Sampling sampling, Sum sum, Stream stream);
 
 // NMS takes two steps, with a stable sort of the keys between them that gives `order`.
 void nms_rank_keys(DType dtype, const void* scores, int64_t count, void* keys, Stream stream);

@@ -107,12 +107,33 @@ ROIOPS_INLINE int64_t tiles_in(const Level& level) {
   return int64_t{ceil_div(level.height, kTileRows)} * ceil_div(level.width, kTileColumns);
 }
 
-// A quick test that errs towards yes: no op reaches more than two cells, plus rounding, beyond a RoI's ends.
+// Where each RoI may add, worked out once, since every tile looks at every RoI.
+struct Extents {
+  Pack<int, 4>* cells;  // rows begin and end, columns begin and end
+  int* maps;            // level and image, or -1
+};
+static_assert(sizeof(*Extents::cells) + sizeof(*Extents::maps) == kScratchBytesPerRoi);
+
+// Errs on the wide side: no op reaches more than two cells, plus rounding, beyond a RoI's ends.
 template <class W>
-__device__ __forceinline__ bool may_reach(W from, W to, Span cells) {
+__device__ __forceinline__ Span cells_around(W from, W to, int size) {
   const W low = lesser(from, to), high = greater(from, to);
   const W margin = 2 + (fabs(low) + fabs(high)) * W(1e-6);
-  return low - margin < W(cells.end) && high + margin >= W(cells.begin);
+  return {static_cast<int>(clamp(low - margin, W(0), W(size))),
+          static_cast<int>(clamp(high + margin, W(0), W(size))) + 1};
+}
+
+constexpr int kExtentThreads = 128;
+
+template <class W>
+__device__ __forceinline__ void find_extents(const Pooling& p, Extents extents) {
+  const int64_t index = flat_thread();
+  if (index >= p.roi_count) return;
+  const Roi<W> roi = checked_roi<W>(p, index);
+  const Span y = cells_around(roi.box.y1, roi.box.y2, p.levels[roi.level].height);
+  const Span x = cells_around(roi.box.x1, roi.box.x2, p.levels[roi.level].width);
+  extents.cells[index] = {{y.begin, y.end, x.begin, x.end}};
+  extents.maps[index] = roi.usable() ? roi.image * kMaxLevels + roi.level : -1;
 }
 
 template <class T, class Op>
@@ -125,15 +146,17 @@ struct OwnedShared {
 // every lane adding to sums of its own, and the warps' sums are then added in order. So the result repeats
 // bit for bit, and the gradient is written once, with no zero fill and no scratch.
 template <class T, class Op>
-__device__ __forceinline__ void sum_in_owned_tiles(const Pooling& p, const Op& op) {
+__device__ __forceinline__ void sum_in_owned_tiles(const Pooling& p, const Op& op, Extents extents) {
   using W = Work<T>;
   constexpr int kWarps = kBackwardWarps<T>;
   using Shared = OwnedShared<T, Op>;
   ROIOPS_SHARED(Shared, shared);
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  // Coarse levels have the most RoIs on each tile, so they start first.
+  const unsigned block = gridDim.x - 1 - blockIdx.x;
   const unsigned slabs = ceil_div(p.channels, kWarp);
-  const int first_channel = blockIdx.x % slabs * kWarp, image = blockIdx.x / slabs % p.images;
-  int tile = blockIdx.x / slabs / p.images, level_index = 0;
+  const int first_channel = block % slabs * kWarp, image = block / slabs % p.images;
+  int tile = block / slabs / p.images, level_index = 0;
   while (tile >= tiles_in(p.levels[level_index])) tile -= static_cast<int>(tiles_in(p.levels[level_index++]));
   const Level& level = p.levels[level_index];
   const int across = ceil_div(level.width, kTileColumns);
@@ -145,11 +168,11 @@ __device__ __forceinline__ void sum_in_owned_tiles(const Pooling& p, const Op& o
 #pragma unroll
   for (int cell = 0; cell < kWarp; ++cell) sums[cell][lane] = 0;
   for (int64_t first = warp; first < p.roi_count; first += kWarps * kWarp) {
+    const int64_t mine = first + lane * kWarps;
     bool near = false;
-    if (first + lane * kWarps < p.roi_count) {
-      const Roi<W> roi = checked_roi<W>(p, first + lane * kWarps);
-      near = roi.usable() && roi.image == image && roi.level == level_index &&
-             may_reach(roi.box.y1, roi.box.y2, window.y) && may_reach(roi.box.x1, roi.box.x2, window.x);
+    if (mine < p.roi_count && extents.maps[mine] == image * kMaxLevels + level_index) {
+      const Pack<int, 4> cells = extents.cells[mine];
+      near = !window.within({{cells.at[0], cells.at[1]}, {cells.at[2], cells.at[3]}}).empty();
     }
     for (unsigned pending = __ballot_sync(kAllLanes, near); pending; pending &= pending - 1) {
       const int64_t index = first + (__ffs(pending) - 1) * kWarps;
@@ -179,17 +202,20 @@ __device__ __forceinline__ void sum_in_owned_tiles(const Pooling& p, const Op& o
 }
 
 template <class T, class Op>
-void launch_backward(void (*atomic)(Pooling, Op), void (*owned)(Pooling, Op), const Pooling& p, Op op,
-                     Sum sum, Stream stream) {
+void launch_backward(void (*atomic)(Pooling, Op), void (*survey)(Pooling, Extents),
+                     void (*owned)(Pooling, Op, Extents), const Pooling& p, Op op, Sum sum, Stream stream) {
   const int64_t slabs = ceil_div(p.channels, kWarp);
-  if (sum == Sum::kAtomic) {
+  if (!sum.scratch) {
     launch(atomic, ceil_div<int64_t>(p.roi_count * slabs, kBackwardWarps<T>), kBackwardThreads<T>, stream, p,
            op);
     return;
   }
+  auto* cells = static_cast<Pack<int, 4>*>(sum.scratch);
+  const Extents extents{cells, reinterpret_cast<int*>(cells + p.roi_count)};
+  launch(survey, ceil_div<int64_t>(p.roi_count, kExtentThreads), kExtentThreads, stream, p, extents);
   int64_t tiles = 0;
   for (int i = 0; i < p.level_count; ++i) tiles += tiles_in(p.levels[i]);
-  launch(owned, tiles * p.images * slabs, kBackwardThreads<T>, stream, p, op);
+  launch(owned, tiles * p.images * slabs, kBackwardThreads<T>, stream, p, op, extents);
 }
 
 }  // namespace roiops::cuda

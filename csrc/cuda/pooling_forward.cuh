@@ -13,7 +13,10 @@ namespace roiops::cuda {
 constexpr int kBlockBins = 49;
 constexpr int kForwardThreads = 7 * kWarp;
 // Left to itself, the compiler spills registers or serialises loads to fit one more block.
-constexpr int kForwardBlocksPerSm = 3;
+template <class T>
+constexpr int kForwardBlocksPerSm = sizeof(T) == 8 ? 1 : 3;
+template <class T>
+constexpr int kPlanarBlocksPerSm = sizeof(T) == 8 ? 1 : 2;
 
 template <class T>
 constexpr int kPackSize = 16 / sizeof(T);

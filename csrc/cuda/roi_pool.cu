@@ -1,7 +1,6 @@
 // RoI max pooling on the shared forward and backward frames.
 #include "common/roi_pool.h"
-#include "cuda/pooling_backward.cuh"
-#include "cuda/pooling_forward.cuh"
+#include "cuda/pooling.cuh"
 
 namespace roiops::cuda {
 namespace {
@@ -133,34 +132,7 @@ struct ToWinner {
   }
 };
 
-template <class T, class Op>
-__global__ void __launch_bounds__(kForwardThreads, kForwardBlocksPerSm)
-    roi_pool_forward_channel_last(const __grid_constant__ Pooling p, const Op op) {
-  pool_channel_last<T>(p, op);
-}
-
-template <class T, class Op>
-__global__ void __launch_bounds__(kForwardThreads, kForwardBlocksPerSm)
-    roi_pool_forward_planar(const __grid_constant__ Pooling p, const Op op) {
-  pool_planar<T>(p, op);
-}
-
-template <class T, class Op>
-__global__ void __launch_bounds__(kBackwardThreads<T>, kBackwardBlocksPerSm)
-    roi_pool_backward_atomic(const __grid_constant__ Pooling p, const Op op) {
-  sum_with_atomics<T>(p, op);
-}
-
-template <class T, class Op>
-__global__ void __launch_bounds__(kBackwardThreads<T>, kBackwardBlocksPerSm)
-    roi_pool_backward_owned(const __grid_constant__ Pooling p, const Op op) {
-  sum_in_owned_tiles<T>(p, op);
-}
-
-template <class T, class Op>
-void forward(const Pooling& p, Op op, Stream stream) {
-  launch_forward<T, Op>(roi_pool_forward_channel_last<T, Op>, roi_pool_forward_planar<T, Op>, p, op, stream);
-}
+ROIOPS_POOLING_KERNELS(roi_pool)
 
 }  // namespace
 
@@ -175,9 +147,7 @@ void roi_pool_forward(const Pooling& p, Argmax argmax, Stream stream) {
 void roi_pool_backward(const Pooling& p, Argmax argmax, Sum sum, Stream stream) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    using Op = ToWinner<Work<T>>;
-    launch_backward<T, Op>(roi_pool_backward_atomic<T, Op>, roi_pool_backward_owned<T, Op>, p, Op{argmax},
-                           sum, stream);
+    backward<T>(p, ToWinner<Work<T>>{argmax}, sum, stream);
   });
 }
 

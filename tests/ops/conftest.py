@@ -27,3 +27,10 @@ def proposals(request, data_folder):
     """One image's real RPN output: boxes, scores, keep, rois_train and rois_test."""
     with np.load(data_folder / "rpn_proposals.npz") as arrays:
         return {key[2:]: torch.from_numpy(arrays[key]) for key in arrays if key[:2] == f"{request.param}_"}
+
+
+@pytest.fixture(params=["default", "deterministic"])
+def either_backward(request):
+    """On CUDA these take different kernels."""
+    if request.param == "deterministic":
+        request.getfixturevalue("deterministic")

@@ -21,7 +21,18 @@ class PoolingOp:
     reference: Callable
 
 
+def _roi_align(*sampling):
+    return PoolingOp(
+        public=lambda *arguments: roiops.roi_align(*arguments, *sampling),
+        registered=lambda *arguments: torch.ops.roiops.roi_align(*arguments, *sampling),
+        module=lambda input, boxes, *options: roiops.RoIAlign(*options, *sampling)(input, boxes),
+        reference=lambda *arguments: reference.roi_align(*arguments, *sampling),
+    )
+
+
 POOLING_OPS = {
+    "roi_align": _roi_align(2, False),
+    "roi_align_adaptive": _roi_align(-1, False),
     "roi_pool": PoolingOp(
         public=roiops.roi_pool,
         registered=torch.ops.roiops.roi_pool,
@@ -35,9 +46,10 @@ each_pooling_op = pytest.mark.parametrize("op", POOLING_OPS.values(), ids=POOLIN
 def _samples():
     shape = (2, 3, 6, 7)
     features, rois = normal(*shape).requires_grad_(), random_rois(5, shape)
+    coarse = normal(2, 3, 3, 4, seed=1).requires_grad_()
     half = channels_last(normal(*shape, dtype=torch.float16)).requires_grad_()
     grad = normal(5, 3, 2, 3).requires_grad_()
-    _, argmax = torch.ops.roiops.roi_pool_with_argmax([features.detach()], rois, [2, 3], True, [1.0], [0.0])
+    _, argmax = torch.ops.roiops.roi_pool_with_argmax([features.detach()], rois, [2, 3], True, [1.0], 1.0)
     boxes, others, scores = random_boxes(20, field=30), random_boxes(20, seed=1), normal(20)
     weights = [10.0, 10.0, 5.0, 5.0]
     return {
@@ -46,10 +58,12 @@ def _samples():
             (half, rois, [2, 2], 0.5),
             (features, rois[:0], [2, 2], 1.0),
         ],
-        "roi_pool_with_argmax": [
-            ([features], rois, [2, 3], narrow, [1.0], [0.0]) for narrow in (True, False)
-        ],
-        "roi_pool_backward": [(grad, rois, argmax, [2, 6, 7], last, [1.0], [0.0]) for last in (False, True)],
+        "roi_pool_with_argmax": [([features], rois, [2, 3], narrow, [1.0], 1.0) for narrow in (True, False)],
+        "roi_pool_backward": [(grad, rois, argmax, [2, 6, 7], last, [1.0], 1.0) for last in (False, True)],
+        "roi_align": [(features, rois, [2, 3], 1.0, 2, False), (half, rois, [2, 2], 0.5, -1, True)],
+        "roi_align_backward": [(grad, rois, [2, 6, 7, 3, 4], True, [1.0, 0.5], 1.0, 2, False)],
+        "pyramid_roi_pool": [([features, coarse], rois, [2, 3], [1.0, 0.5], 1.0)],
+        "pyramid_roi_align": [([features, coarse], rois, [2, 3], [1.0, 0.5], 1.0, 2, True)],
         "nms": [(boxes, scores, 0.3), (boxes.double(), scores.half(), 0.3, 4)],
         "batched_nms": [(boxes, scores, torch.arange(20) % 3, 0.3), (boxes, scores, scores.sign(), 0.3, 4)],
         "grid_anchors": [

@@ -58,7 +58,7 @@ def numbered_images(count, device, dtype=torch.float32):
     return torch.arange(count, device=device).to(dtype).reshape(-1, 1, 1, 1).repeat(1, 1, 4, 4)
 
 
-# Shape, RoIs, their longest side, bins. On CUDA, fewer bins than cells in all take the owned backward pass.
+# Shape, RoIs, their longest side, bins.
 PATHS = {
     "in_place": ((2, 1, 9, 70), 3, 2, (1, 2)),
     "in_place_three_channels": ((1, 3, 24, 40), 2, 1, (1, 1)),
@@ -83,6 +83,12 @@ PATHS = {
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path(op, device, path, layout):
     assert_matches_reference(op, device, *PATHS[path], layout=layout)
+
+
+@on("emulated", "cuda")
+@pytest.mark.parametrize("path", PATHS)
+def test_every_path_with_the_owned_backward(op, device, path, deterministic):
+    assert_matches_reference(op, device, *PATHS[path])
 
 
 @each_dtype([torch.float16, torch.bfloat16, torch.float64])

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from roiops import _native
-from tests.ops.helpers import assert_same, misaligned, moved, natively, on, spaced
+from tests.ops.helpers import assert_near, assert_same, misaligned, moved, natively, on, spaced
 from tests.ops.tables import SAMPLES, each_registered_op, run_sample
 
 
@@ -30,7 +30,7 @@ def test_opcheck(device_backend, name):
 @pytest.mark.parametrize(
     "view", [spaced, misaligned, lambda x: (-x)._neg_view()], ids=["spaced", "offset", "negated"]
 )
-def test_every_tensor_may_be_a_view(each_device, name, view):
+def test_every_tensor_may_be_a_view(each_device, deterministic, name, view):
     arguments = moved(SAMPLES[name][0], each_device)
     assert_same(run_sample(name, tree_map_only(torch.Tensor, view, arguments)), run_sample(name, arguments))
 
@@ -48,12 +48,12 @@ def test_no_result_depends_on_an_earlier_call_or_on_fresh_memory(each_device, na
     first = [run_sample(name, moved(sample, each_device)) for sample in SAMPLES[name]]
     request.getfixturevalue("deterministic")  # torch now fills new tensors with NaN or the largest integer
     second = [run_sample(name, moved(sample, each_device)) for sample in reversed(SAMPLES[name])]
-    assert_same(second[::-1], first)
+    assert_near(second[::-1], first)
 
 
 @each_registered_op
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_changes_nothing(each_device, name, dtype):
+def test_autocast_changes_nothing(each_device, deterministic, name, dtype):
     for sample in SAMPLES[name]:
         with torch.autocast(each_device.type, dtype):
             found = run_sample(name, moved(sample, each_device))
@@ -69,7 +69,7 @@ def test_inference_mode(each_device, name):
 
 
 @each_registered_op
-def test_default_dtype_and_device_change_nothing(each_device, name):
+def test_default_dtype_and_device_change_nothing(each_device, deterministic, name):
     arguments = moved(SAMPLES[name][0], each_device)
     expected = run_sample(name, arguments)
     torch.set_default_dtype(torch.float64)

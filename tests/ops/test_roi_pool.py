@@ -258,7 +258,7 @@ def test_the_argmax_is_recorded_only_for_a_gradient(device_backend, mode, needs_
 def test_the_argmax_numbers_cells_past_2_to_the_31(each_device):
     features = torch.tensor(5.0, device=each_device).expand(1, 1, 2**16 - 1, 2**16)
     rois = torch.tensor([[0.0, 65534, 65534, 65537, 65534]], device=each_device)
-    out, argmax = torch.ops.roiops.roi_pool_with_argmax([features], rois, [1, 2], False, [1.0], [0.0])
+    out, argmax = torch.ops.roiops.roi_pool_with_argmax([features], rois, [1, 2], False, [1.0], 1.0)
     assert out.flatten().tolist() == [5, 0]
     assert (argmax.long() % 2**32).flatten().tolist() == [65534 * 65536 + 65534, 2**32 - 1]
 
@@ -270,7 +270,7 @@ def test_both_widths_of_argmax_give_both_derivatives(device, narrow, channels):
     features, rois = normal(*shape).to(device).requires_grad_(), random_rois(9, shape).to(device)
     grad = whole_numbers(9, channels, 3, 4, reach=4).to(device).requires_grad_()
     found, expected = [], []
-    ours = torch.ops.roiops.roi_pool_with_argmax([features], rois, [3, 4], narrow, [1.0], [0.0])[0]
+    ours = torch.ops.roiops.roi_pool_with_argmax([features], rois, [3, 4], narrow, [1.0], 1.0)[0]
     for out, results in ((ours, found), (reference.roi_pool(features, rois, (3, 4)), expected)):
         results += torch.autograd.grad(out, features, grad, create_graph=True)
         results += torch.autograd.grad(results[0], grad, features.detach())
@@ -293,7 +293,7 @@ BACKWARD = {
     "sizes": [1, 4, 4],
     "channels_last": False,
     "scales": [1.0],
-    "min_areas": [0.0],
+    "min_cells": 1.0,
 }
 
 
@@ -310,7 +310,7 @@ BACKWARD = {
         ({"sizes": [1, -4, 4]}, ValueError, "-4"),
         ({"sizes": [0, 4, 4]}, ValueError, "one image"),
         ({"scales": [1.0, 0.5]}, ValueError, "scales.*1 levels"),
-        ({"min_areas": []}, ValueError, r"min_areas.*\[\]"),
+        ({"min_cells": 0.0}, ValueError, "min_cells.*got 0.0"),
     ]
 )
 def test_the_backward_op_checks_its_arguments(each_device, changes, error, message):
@@ -321,7 +321,5 @@ def test_the_backward_op_checks_its_arguments(each_device, changes, error, messa
 @pytest.mark.parametrize("cell", [16, 2**31 - 1, -(2**31), -2])
 def test_the_backward_op_ignores_winners_off_the_map(each_device, cell, side):
     grad, rois, argmax = (BACKWARD[key].to(each_device) for key in ("grad", "rois", "argmax"))
-    found = torch.ops.roiops.roi_pool_backward(
-        grad, rois, argmax + cell, [1, side, side], False, [1.0], [0.0]
-    )
+    found = torch.ops.roiops.roi_pool_backward(grad, rois, argmax + cell, [1, side, side], False, [1.0], 1.0)
     assert_same(found, [torch.zeros(1, 3, side, side)])

@@ -1,0 +1,109 @@
+// The samples of RoIAlign. Bilinear interpolation is separable, so everything here is along one axis: the
+// weight of a cell in a bin is its weight down times its weight across. A cell of weight 0 is never read.
+#pragma once
+
+#include "common/pooling.h"
+
+namespace roiops {
+
+struct Sampling {
+  int ratio;  // samples along each side of a bin; 0 or less for one per cell
+  bool aligned;
+};
+
+// The two cells that a sample lies between. Both weights are 0 for a sample off the map.
+template <class W>
+struct Sample {
+  int low, high;
+  W low_weight, high_weight;
+};
+
+template <class W>
+struct AlignAxis {
+  W start, bin_size;
+  int samples, size;
+  bool adaptive;
+  W share;  // 1 / samples
+
+  // The order of operations is torchvision's, so that a sample on the map's border falls on the same side.
+  ROIOPS_INLINE W position(int bin, int index) const {
+    const W within = (W(index) + W(0.5)) * bin_size;
+    return start + W(bin) * bin_size + (samples <= 2 ? within * share : within / W(samples));
+  }
+
+  // The weights include the division by the number of samples.
+  ROIOPS_INLINE Sample<W> sample(int bin, int index) const {
+    const W raw = position(bin, index);
+    if (!(raw >= -1 && raw <= W(size))) return {};
+    const W inside = clamp(raw, W(0), W(size - 1));
+    const int low = static_cast<int>(inside);
+    const W fraction = inside - W(low);
+    return {low, lesser(low + 1, size - 1), (1 - fraction) * share, fraction * share};
+  }
+
+  // Samples of a bin that include all those able to touch `cells`. A huge box has any number of samples, but
+  // only a few for each cell, and bisection finds them.
+  ROIOPS_INLINE Span samples_near(int bin, Span cells) const {
+    if (!adaptive || samples <= 4) return {0, samples};
+    return {count_below(bin, W(cells.begin - 1), false), count_below(bin, W(cells.end), true)};
+  }
+
+  ROIOPS_INLINE int count_below(int bin, W limit, bool or_at) const {
+    int low = 0, high = samples;
+    while (low < high) {
+      const int middle = low + (high - low) / 2;
+      const W at = position(bin, middle);
+      at < limit || (or_at && at == limit) ? low = middle + 1 : high = middle;
+    }
+    return low;
+  }
+
+  // Cells that include all those which these bins touch. An inverted box runs backwards.
+  ROIOPS_INLINE Span reach(Span bins) const {
+    if (samples == 0) return {};
+    const W first = position(bins.begin, 0), last = position(bins.end - 1, samples - 1);
+    const W low = lesser(first, last), high = greater(first, last);
+    if (!(high >= -1 && low <= W(size))) return {};
+    return {static_cast<int>(clamp(low, W(0), W(size - 1))),
+            lesser(static_cast<int>(clamp(high, W(0), W(size))) + 2, size)};
+  }
+
+  ROIOPS_INLINE W weight(int bin, int cell) const {
+    const Span near = samples_near(bin, {cell, cell + 1});
+    W sum = 0;
+    for (int index = near.begin; index < near.end; ++index) {
+      const Sample<W> s = sample(bin, index);
+      sum += (s.low == cell ? s.low_weight : 0) + (s.high == cell ? s.high_weight : 0);
+    }
+    return sum;
+  }
+};
+
+template <class W>
+ROIOPS_INLINE AlignAxis<W> align_axis(W low, W high, int bins, int size, Sampling sampling) {
+  const W shift = sampling.aligned ? W(0.5) : W(0), start = low - shift, extent = (high - shift) - start;
+  const W bin_size = (sampling.aligned ? extent : greater(extent, W(1))) / W(bins);
+  // Past 2^30 samples, each weighs too little to matter.
+  const int one_per_cell = static_cast<int>(clamp<W>(ceil(bin_size), W(0), W(1 << 30)));
+  const int samples = sampling.ratio > 0 ? sampling.ratio : one_per_cell;
+  return {start,
+          bin_size,
+          samples,
+          size,
+          sampling.ratio <= 0,
+          samples <= 2 ? W(samples == 2 ? 0.5 : 1) : 1 / W(samples)};
+}
+
+template <class W>
+struct AlignAxes {
+  AlignAxis<W> y, x;
+};
+
+template <class W>
+ROIOPS_INLINE AlignAxes<W> align_axes(const Pooling& p, const Roi<W>& roi, Sampling sampling) {
+  const Level& level = p.levels[roi.level];
+  return {align_axis(roi.box.y1, roi.box.y2, p.bins_y, level.height, sampling),
+          align_axis(roi.box.x1, roi.box.x2, p.bins_x, level.width, sampling)};
+}
+
+}  // namespace roiops
