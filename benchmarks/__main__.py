@@ -23,7 +23,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], help="default: the CPU, and CUDA where present")
     add("--threads", type=int, default=1, help="CPU threads for every side (default: 1)")
-    add("--only", nargs="+", default=[""], metavar="TEXT", help="run the cases whose names hold any TEXT")
+    what = parser.add_mutually_exclusive_group().add_argument
+    what("--only", nargs="+", default=[""], metavar="TEXT", help="run the cases whose names hold any TEXT")
+    what("--model", action="store_true", help="time a whole torchvision detector, patched and unpatched")
     add("--seconds", type=float, help="time spent on each side of a case (default: 1.5 on CPU, 0.4 on CUDA)")
     add("--out", type=Path, default=Path("results"), help="where the JSON and chart go (default: results)")
     add("--table", type=Path, metavar="JSON", help="print an earlier run as Markdown, and time nothing")
@@ -67,12 +69,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--out must be a folder: {error}")
 
     torch.set_num_threads(options.threads)
-    results = run.measure(chosen, options.seconds)
+    results = (
+        run.measure_model(devices, options.seconds) if options.model else run.measure(chosen, options.seconds)
+    )
     print(report.markdown(results))
-    data, chart = options.out / "benchmarks.json", options.out / "benchmarks.svg"
+    data = options.out / ("model.json" if options.model else "benchmarks.json")
     data.write_text(json.dumps(results, indent=1) + "\n")
-    report.chart(results, chart)
-    print(f"Wrote {data} and {chart}", file=sys.stderr)
+    print(f"Wrote {data}", file=sys.stderr)
+    if not options.model:
+        report.chart(results, chart := data.with_suffix(".svg"))
+        print(f"Wrote {chart}", file=sys.stderr)
     failures = [
         f"{device['device']} {case['name']}: {name} disagrees. {side['disagreement']}"
         for device in results["devices"]

@@ -2,8 +2,9 @@
 
 Every side is called through its public Python function, so argument checks and allocation count.
 
-- Pooling must agree bit for bit. The incoming gradient holds small whole numbers, which sum exactly in any
-  order. torchvision has no deterministic backward, so ours is set against its atomic one.
+- Max pooling must agree bit for bit. The incoming gradient holds small whole numbers, which sum exactly in
+  any order. RoIAlign, at sampling ratio 2, must agree within rounding. The pyramid is `MultiScaleRoIAlign`.
+- torchvision has no deterministic backward kernel, so ours is set against its atomic one.
 - NMS must give the same indices in the same order. torchvision has no `max_output`, so its full
   result is cut.
 - For `batched_nms` the order within a tie is free, because torchvision shuffles it. Corners are rounded to a
@@ -11,7 +12,7 @@ Every side is called through its public Python function, so argument checks and 
 - Anchors must agree bit for bit, and IoU and box coding within rounding.
 
 A case's compulsory bytes are its inputs read once and its results written once. No argmax or scratch counts.
-With `max_output`, only that many boxes count as read.
+With `max_output`, only that many boxes count as read. A pyramid counts in full, though RoIs cover only part.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,15 +29,25 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 
 import roiops
-from benchmarks.inputs import MAP, NMS_THRESHOLD, STRIDE, Proposals, seeded
+from benchmarks.inputs import (
+    MAP,
+    NMS_THRESHOLD,
+    PYRAMID,
+    PYRAMID_STRIDES,
+    STRIDE,
+    Proposals,
+    detector_boxes,
+    seeded,
+)
 from benchmarks.timing import Side
 
 OURS, TORCHVISION = "roiops", "torchvision"
-_BINS = 7
+_BINS, _SAMPLING_RATIO = 7, 2
 _SIZES, _RATIOS = (128, 256, 512), (0.5, 1.0, 2.0)
 _WEIGHTS = (10.0, 10.0, 5.0, 5.0)
 
 _identical = partial(torch.testing.assert_close, rtol=0, atol=0)
+_interpolated = partial(torch.testing.assert_close, rtol=1e-4, atol=2e-3)
 
 
 @dataclass(frozen=True)
@@ -70,37 +81,68 @@ def _deterministic() -> Iterator[None]:
         torch.use_deterministic_algorithms(before)
 
 
+def _passes(
+    passes: str, ours: Callable[[], Tensor], theirs: Callable[[], Tensor], maps: list[Tensor], count: int
+) -> tuple[dict[str, Side], list[Tensor]]:
+    """The sides that run `passes` of a pooling of `count` RoIs, and what they read besides the RoIs."""
+    if passes == "forward":
+        return _pair(ours, theirs), maps
+    for level in maps:
+        level.requires_grad_()
+    device, shape = maps[0].device, (count, maps[0].shape[1], _BINS, _BINS)
+    generator = torch.Generator(device).manual_seed(0)
+    grad = torch.randint(1, 9, shape, generator=generator, device=device, dtype=maps[0].dtype)
+
+    def both(forward: Callable[[], Tensor]) -> tuple[Tensor, ...]:
+        out = forward()
+        return out.detach(), *torch.autograd.grad(out, maps, grad)
+
+    def backward(out: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(out, maps, grad, retain_graph=True)
+
+    if passes == "forward+backward":
+        return _pair(partial(both, ours), partial(both, theirs)), [*maps, grad]
+    sides = {
+        OURS: Side(partial(backward, ours()), _deterministic),
+        TORCHVISION: Side(partial(backward, theirs())),
+    }
+    return sides, [grad]
+
+
 def _pooling(
     op: str, passes: str, count: int, layout: torch.memory_format, data: Proposals, device: str
 ) -> Work:
     features = torch.randn(MAP, generator=seeded()).to(device, memory_format=layout)
-    rois = data.rois(count).to(device)
+    rois, aligns = data.rois(count).to(device), op == "roi_align"
     ours, theirs = (
-        partial(getattr(library, op), features, rois, _BINS, 1 / STRIDE)
+        partial(getattr(library, op), features, rois, _BINS, 1 / STRIDE, *[_SAMPLING_RATIO] * aligns)
         for library in (roiops, torchvision.ops)
     )
-    if passes == "forward":
-        return Work(_pair(ours, theirs), [features, rois])
-    features.requires_grad_()
+    sides, reads = _passes(passes, ours, theirs, [features], len(rois))
+    return Work(sides, [*reads, rois], _interpolated if aligns else _identical)
+
+
+def _pyramid(passes: str, count: int, layout: torch.memory_format, _: Proposals, device: str) -> Work:
+    images, channels, height, width = PYRAMID
     generator = torch.Generator(device).manual_seed(0)
-    shape = (len(rois), MAP[1], _BINS, _BINS)
-    grad = torch.randint(1, 9, shape, generator=generator, device=device, dtype=features.dtype)
-
-    def both(forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
-        out = forward()
-        return out.detach(), torch.autograd.grad(out, features, grad)[0]
-
-    def backward(out: Tensor) -> Tensor:
-        return torch.autograd.grad(out, features, grad, retain_graph=True)[0]
-
-    if passes == "forward+backward":
-        sides = _pair(partial(both, ours), partial(both, theirs))
-    else:
-        sides = {
-            OURS: Side(partial(backward, ours()), _deterministic),
-            TORCHVISION: Side(partial(backward, theirs())),
-        }
-    return Work(sides, [features, rois, grad])
+    maps = {
+        str(stride): torch.randn(
+            images, channels, height // stride, width // stride, generator=generator, device=device
+        ).contiguous(memory_format=layout)
+        for stride in PYRAMID_STRIDES
+    }
+    boxes = [detector_boxes(count // images, (height, width), seed).to(device) for seed in range(images)]
+    ours, theirs = (
+        partial(
+            library.MultiScaleRoIAlign(list(maps), _BINS, _SAMPLING_RATIO),
+            maps,
+            boxes,
+            [(height, width)] * images,
+        )
+        for library in (roiops, torchvision.ops)
+    )
+    sides, reads = _passes(passes, ours, theirs, list(maps.values()), count)
+    return Work(sides, [*reads, *boxes], _interpolated)
 
 
 def _nms(max_output: int | None, data: Proposals, device: str) -> Work:
@@ -162,7 +204,8 @@ def _decode(data: Proposals, device: str) -> Work:
 
 
 def _pooling_cases(op: str, passes: str, count: int, target: float | None = None) -> list[Case]:
-    build, size = partial(_pooling, op, passes, count), f"{count} RoIs"
+    build = partial(_pyramid, passes, count) if op == "pyramid" else partial(_pooling, op, passes, count)
+    size = f"{count} RoIs"
     targets = {TORCHVISION: target} if target else {}
     return [
         Case(f"{op} {passes}", size, partial(build, torch.contiguous_format), targets),
@@ -177,6 +220,11 @@ def cases(device: str) -> list[Case]:
         *_pooling_cases("roi_pool", "forward", *((300, 12) if cpu else (2000, 2))),
         *_pooling_cases("roi_pool", "forward+backward", *((128, 7) if cpu else (2000, 1.5))),
         *([] if cpu else _pooling_cases("roi_pool", "deterministic backward", 2000)),
+        *_pooling_cases("roi_align", "forward", *((300, 12) if cpu else (2000, 2))),
+        *_pooling_cases("roi_align", "forward+backward", *((128, 15) if cpu else (2000, 2))),
+        *([] if cpu else _pooling_cases("roi_align", "deterministic backward", 2000)),
+        *_pooling_cases("pyramid", "forward+backward", 1024, 8 if cpu else 2),
+        *([] if cpu else _pooling_cases("pyramid", "deterministic backward", 1024)),
         Case("nms", "12,000 boxes", partial(_nms, None), {TORCHVISION: 30 if cpu else 3}),
         Case("nms max_output", "12,000 boxes to 300", partial(_nms, 300)),
         Case("batched_nms", "12,000 boxes, 20 classes", partial(_batched_nms, 20)),

@@ -1,9 +1,11 @@
-"""The input of every case: one 600×800 image, a 512×38×50 float32 map, and an RPN's output on it.
+"""The input of the cases: one 600×800 image, a 512×38×50 float32 map, and an RPN's output on it.
 
 If `$ROIOPS_DATA/rpn_proposals.npz` exists, the boxes are those that a trained Faster R-CNN proposed on one
 BCCD test image. Otherwise they are seeded look-alikes: boxes scattered around a few dozen objects, with the
 better fits scoring higher, over small low-scoring ones. Either way NMS gets them shuffled, so that it has to
 sort.
+
+The pyramid case has two 800×1344 images, four levels of 256 channels, and always generated boxes.
 """
 
 import os
@@ -20,6 +22,8 @@ HEIGHT, WIDTH, STRIDE = 600, 800, 16
 MAP = (1, 512, 38, 50)
 NMS_BOXES = 12_000
 NMS_THRESHOLD = 0.7
+PYRAMID = (2, 256, 800, 1344)  # images, channels, and the images' height and width
+PYRAMID_STRIDES = (4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,15 @@ class Proposals:
 
 def seeded(seed: int = 0) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
+
+
+def detector_boxes(count: int, image: tuple[int, int], seed: int = 0) -> Tensor:
+    """Boxes inside `image`, log-normal in size. About 55, 27, 14 and 4% go to strides 4, 8, 16 and 32."""
+    generator, bounds = seeded(seed), torch.tensor(image[::-1])
+    size, shape = torch.randn(2, count, 1, generator=generator)
+    sides = (100 * (0.9 * size + shape * torch.tensor([0.3, -0.3])).exp()).minimum(bounds)
+    corners = torch.rand(count, 2, generator=generator) * (bounds - sides)
+    return torch.cat([corners, corners + sides], dim=1)
 
 
 def load() -> Proposals:

@@ -13,7 +13,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.cases import OURS
+from benchmarks.cases import OURS, TORCHVISION
 
 Record = dict[str, Any]
 _COLOURS = ("#2b6cb0", "#dd8a2e", "#3f9b6d", "#8a63b8")
@@ -56,22 +56,29 @@ def _title(device: Record) -> str:
 
 def _caption(run: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version)
+    if "model" in run:
+        height, width = run["image"]
+        return f"`{run['model']}` with random weights, one {height}×{width} image, float32. {versions}."
     source = "Real RPN proposals" if run["input"] == "real" else "Generated proposals"
     return f"{source}, float32. {versions}."
 
 
-def _row(case: Record, peer: str, bandwidth: float) -> list[str]:
+def _faster(case: Record, peer: str) -> str:
     ours, theirs = case["sides"][OURS], case["sides"][peer]
     ratios = [slow / fast for slow, fast in zip(theirs["round_seconds"], ours["round_seconds"], strict=True)]
+    return f"{_figure(speedup(case, peer))}× ({_figure(min(ratios))}–{_figure(max(ratios))})"
+
+
+def _row(case: Record, peer: str, bandwidth: float) -> list[str]:
+    ours, theirs = case["sides"][OURS], case["sides"][peer]
     ratio, target = speedup(case, peer), case["targets"].get(peer)
-    faster = f"{_figure(ratio)}× ({_figure(min(ratios))}–{_figure(max(ratios))})"
     goal = f"{target:g}×{' (missed)' * (ratio < target)}" if target else ""
     return [
         case["name"],
         case["size"],
         _time(seconds(case, OURS)),
         _time(seconds(case, peer)),
-        *(["RESULTS DIFFER", ""] if theirs["disagreement"] else [faster, goal]),
+        *(["RESULTS DIFFER", ""] if theirs["disagreement"] else [_faster(case, peer), goal]),
         f"{_megabytes(ours['peak_bytes'])} / {_megabytes(theirs['peak_bytes'])}",
         f"{_figure(over_floor(case, bandwidth))}×",
     ]
@@ -92,10 +99,31 @@ def _all_peers(device: Record) -> list[str]:
     return list(dict.fromkeys(peer for case in device["cases"] for peer in _peers(case)))
 
 
+def _model_row(case: Record) -> list[str]:
+    def ops(side: str) -> str:
+        spent = median(case["sides"][side]["op_round_seconds"])
+        return f"{_time(spent)} ({spent / seconds(case, side):.1%})"
+
+    nms = ", ".join(f"{a:,} to {b:,}" for a, b in zip(case["nms_boxes"], case["nms_kept"], strict=True))
+    return [
+        case["name"],
+        f"NMS {nms}; RoIs by level {'/'.join(map(str, case['rois_by_level']))}",
+        _time(seconds(case, TORCHVISION)),
+        _time(seconds(case, OURS)),
+        "RESULTS DIFFER" if case["sides"][TORCHVISION]["disagreement"] else _faster(case, TORCHVISION),
+        ops(TORCHVISION),
+        ops(OURS),
+    ]
+
+
 def markdown(run: Record) -> str:
     """A table for each device and peer."""
     parts = [_caption(run)]
     for device in run["devices"]:
+        if "model" in run:
+            header = ["Step", "Load", "Unpatched", "Patched", "Faster", "Ops, unpatched", "Ops, patched"]
+            parts += [f"**{_title(device)}.**", _table([header, *map(_model_row, device["cases"])])]
+            continue
         bandwidth = device["bytes_per_second"]
         parts.append(f"**{_title(device)}.** Measured memory bandwidth: {_figure(bandwidth / 1e9)} GB/s.")
         for peer in _all_peers(device):

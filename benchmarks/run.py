@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torchvision
 
-from benchmarks import inputs, memory, timing
+from benchmarks import inputs, memory, models, timing
 from benchmarks.cases import OURS, Case, Work
 from benchmarks.report import Record
 from roiops import _native
@@ -84,6 +84,23 @@ def measure(chosen: Mapping[str, Sequence[Case]], seconds: float | None) -> Reco
         for case, record in zip(cases, measured["cases"], strict=True):
             for name, side in case.build(data, device).sides.items():
                 record["sides"][name]["peak_bytes"] = memory.peak_bytes(side, device)
+    return {"input": "real" if data.real else "generated", **_software(list(chosen)), "devices": devices}
+
+
+def measure_model(devices: Sequence[str], seconds: float | None) -> Record:
+    """Time a whole detector on each device. The result is the run's JSON."""
+    measured = [
+        {
+            "device": device,
+            **_machine(device),
+            "cases": models.measure(device, SECONDS[device] if seconds is None else seconds),
+        }
+        for device in devices
+    ]
+    return {"model": models.NAME, "image": models.SIZE, **_software(devices), "devices": measured}
+
+
+def _software(chosen: Sequence[str]) -> Record:
     versions = {
         "torch": str(torch.__version__),
         "torchvision": torchvision.__version__,
@@ -91,5 +108,4 @@ def measure(chosen: Mapping[str, Sequence[Case]], seconds: float | None) -> Reco
         "CUDA": torch.version.cuda if "cuda" in chosen else None,
         "nvcc": _native.core.cuda.version if "cuda" in chosen and _native.core.cuda else None,
     }
-    source = "real" if data.real else "generated"
-    return {"input": source, "system": platform.system(), "versions": versions, "devices": devices}
+    return {"system": platform.system(), "versions": versions}

@@ -60,14 +60,16 @@ def clock_for(device: str) -> Clock:
     return event_clock
 
 
-def alternate(sides: Mapping[str, Side], clock: Clock, seconds: float) -> dict[str, list[float]]:
+def alternate(
+    sides: Mapping[str, Side], clock: Clock, seconds: float, rounds: int | None = None
+) -> dict[str, list[float]]:
     """Each side's median in each round, spending about `seconds` on a side. The sides must be warm."""
     medians: dict[str, list[float]] = {name: [] for name in sides}
-    order = list(sides)
-    for _ in range(ROUNDS):
+    order, rounds = list(sides), rounds or ROUNDS
+    for _ in range(rounds):
         for name in order:
             with sides[name].setting():
-                deadline = time.perf_counter() + seconds / ROUNDS
+                deadline = time.perf_counter() + seconds / rounds
                 samples = [clock(sides[name].call)]
                 while time.perf_counter() < deadline:
                     samples.append(clock(sides[name].call))

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
-from benchmarks import cases, inputs, memory, report, timing
+from benchmarks import cases, inputs, memory, models, report, timing
 from benchmarks.__main__ import main
 
 
@@ -49,6 +52,7 @@ def test_a_disagreeing_peer_fails_the_run(command, monkeypatch, capsys):
 @pytest.mark.parametrize("case", cases.cases("cuda"), ids=lambda case: case.name)
 def test_each_case_agrees_and_notices_one_wrong_value(case, monkeypatch):
     monkeypatch.setattr(cases, "MAP", (1, 2, 38, 50))
+    monkeypatch.setattr(cases, "PYRAMID", (2, 2, 800, 1344))
     full = inputs.load()
     data = inputs.Proposals(False, full.boxes[:1500], full.scores[:1500], full.rois_test, full.rois_test)
     work = case.build(data, "cpu")
@@ -81,6 +85,38 @@ def test_the_arithmetic_of_a_row(target, shown):
     row = report.markdown({"input": "real", "versions": {}, "devices": [device]}).splitlines()[-1]
     cells = [cell.strip() for cell in row.strip("|").split("|")]
     assert cells == ["op", "big", "2 ms", "22 ms", "11× (5–20)", shown, "1.5 / not measured", "4×"]
+
+
+def test_pyramid_boxes_are_spread_over_the_levels():
+    boxes = inputs.detector_boxes(20_000, (800, 1344))
+    shares = torchvision.ops.poolers.LevelMapper(2, 5)([boxes]).bincount() / len(boxes)
+    assert shares.tolist() == pytest.approx([0.55, 0.27, 0.14, 0.04], abs=0.015)
+    assert (boxes >= 0).all() and (boxes[:, 2:] <= torch.tensor([1344.01, 800.01])).all()
+
+
+def test_a_whole_model_is_timed_with_and_without_the_patch(command, tmp_path, monkeypatch, capsys):
+    def small(min_size, **_):
+        body = torch.nn.Sequential(*(torch.nn.Conv2d(3, 3, side, side) for side in (4, 2, 2, 2)))
+        backbone = BackboneWithFPN(body, {name: name for name in "0123"}, [3] * 4, 4)
+        anchors = AnchorGenerator([(32,)] * 5, [(1.0,)] * 5)
+        return FasterRCNN(backbone, 91, min_size, rpn_anchor_generator=anchors)
+
+    def clock(call):
+        call()
+        return 1.0 if hasattr(torchvision.ops.nms, "__wrapped__") else 3.0
+
+    monkeypatch.setattr(models, "fasterrcnn_resnet50_fpn", small)
+    monkeypatch.setattr(models, "SIZE", (128, 160))
+    monkeypatch.setattr(models, "ROUNDS", {"cpu": 1})
+    monkeypatch.setattr(timing, "clock_for", lambda device: clock)
+    assert command("--model") == 0
+    printed = capsys.readouterr().out
+    assert printed.count("3× (3–3)") == 2 and printed.count("(100.0%)") == 4
+    training, inference = json.loads((tmp_path / "model.json").read_text())["devices"][0]["cases"]
+    assert len(training["nms_boxes"]) == 1 and inference["nms_boxes"][1] == pytest.approx(1000, abs=20)
+    assert command("--table", str(tmp_path / "model.json")) == 0
+    assert capsys.readouterr().out == printed
+    assert models._disagreement([torch.ones(2)], [torch.tensor([1, 1.01])])
 
 
 def test_sides_take_turns(monkeypatch):

@@ -1,0 +1,147 @@
+"""A whole training step and a whole inference of a stock torchvision detector, patched and unpatched.
+
+The model is `fasterrcnn_resnet50_fpn` with random weights, on one generated 600×800 image. Three things keep
+its load like a trained model's. Its batch norms take their statistics from the image, or the boxes would
+blow up. Each pyramid level's objectness is centred, or one level would supply all proposals. Its score
+threshold lets 1000 boxes reach the last NMS, where an untrained model would send none. The load is reported.
+
+A training step is forward, backward and SGD, at rate 0 so that every step does the same work. "Ops" are the
+step's own calls of `batched_nms` and `MultiScaleRoIAlign`, backward included, recorded and then timed alone.
+The two sides must agree on the pooled features and their gradients.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection import fasterrcnn_resnet50_fpn
+from torchvision.ops import boxes as box_ops
+
+import roiops
+from benchmarks import inputs, timing
+from benchmarks.cases import OURS, TORCHVISION
+from benchmarks.report import Record
+
+NAME = "fasterrcnn_resnet50_fpn"
+SIZE = (inputs.HEIGHT, inputs.WIDTH)
+ROUNDS = {"cpu": 2, "cuda": 6}
+_CANDIDATES = 1000
+
+
+@dataclass(frozen=True)
+class _Ops:
+    """The calls that one step made."""
+
+    nms_calls: list[tuple[Any, ...]]
+    pooler: Any
+    maps: dict[str, Tensor]
+    boxes: list[Tensor]
+    image_shapes: list[tuple[int, int]]
+
+    @classmethod
+    def of(cls, model: Any, step: Callable[[], Any]) -> "_Ops":
+        pooler = model.roi_heads.box_roi_pool
+        with (
+            mock.patch.object(box_ops, "batched_nms", wraps=box_ops.batched_nms) as nms,
+            mock.patch.object(pooler, "forward", wraps=pooler.forward) as pool,
+        ):
+            step()
+        maps, boxes, shapes = pool.call_args.args
+        maps = {name: maps[name].detach().requires_grad_(model.training) for name in pooler.featmap_names}
+        return cls([call.args for call in nms.call_args_list], pooler, maps, boxes, shapes)
+
+    def __call__(self) -> list[Tensor]:
+        for arguments in self.nms_calls:
+            box_ops.batched_nms(*arguments)
+        pooled = self.pooler(self.maps, self.boxes, self.image_shapes)
+        if not pooled.requires_grad:
+            return [pooled]
+        return [pooled.detach(), *torch.autograd.grad(pooled, list(self.maps.values()), pooled.detach())]
+
+    def load(self) -> Record:
+        return {
+            "nms_boxes": [len(arguments[0]) for arguments in self.nms_calls],
+            "nms_kept": [len(box_ops.batched_nms(*arguments)) for arguments in self.nms_calls],
+            "rois_by_level": self.pooler.map_levels(self.boxes).bincount(minlength=len(self.maps)).tolist(),
+        }
+
+
+def _centre_objectness(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
+    return (logits - logits.mean((2, 3), keepdim=True)) / logits.std((2, 3), keepdim=True)
+
+
+def _build(device: str) -> tuple[Any, Tensor]:
+    torch.manual_seed(0)
+    model = fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None, min_size=SIZE[0]).to(device)
+    image = nn.functional.interpolate(torch.rand(1, 3, 12, 16), SIZE, mode="bicubic")[0].to(device)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    model.rpn.head.cls_logits.register_forward_hook(_centre_objectness)
+    with torch.no_grad():
+        model.backbone(model.transform([image])[0].tensors)
+
+    def set_threshold(_: nn.Module, __: Any, out: tuple[Tensor, Tensor]) -> None:
+        if not model.training:
+            scores = out[0].softmax(1)[:, 1:].flatten()
+            model.roi_heads.score_thresh = scores.topk(_CANDIDATES + 1).values[-1].item()
+            hook.remove()
+
+    hook = model.roi_heads.box_predictor.register_forward_hook(set_threshold)
+    return model, image
+
+
+def _disagreement(ours: list[Tensor], theirs: list[Tensor]) -> str | None:
+    for mine, other in zip(ours, theirs, strict=True):
+        if not (error := (mine - other).abs().max()) <= 1e-3 * other.abs().max():
+            return f"Pooled features or their gradients are up to {error.item():.3g} apart."
+    return None
+
+
+def _time_step(name: str, model: Any, step: Callable[[], Any], device: str, seconds: float) -> Record:
+    print(f"{device}: {name}", file=sys.stderr)
+
+    def sides(call: Callable[[], Any]) -> dict[str, timing.Side]:
+        return {OURS: timing.Side(call, roiops.patch_torchvision), TORCHVISION: timing.Side(call)}
+
+    ops, clock = _Ops.of(model, step), timing.clock_for(device)  # which warms the model up
+    disagreement = _disagreement(*(side.result() for side in sides(ops).values()))
+    whole, alone = (timing.alternate(sides(call), clock, seconds, ROUNDS[device]) for call in (step, ops))
+    return {
+        "name": name,
+        **ops.load(),
+        "sides": {
+            side: {
+                "round_seconds": whole[side],
+                "op_round_seconds": alone[side],
+                "disagreement": None if side == OURS else disagreement,
+            }
+            for side in whole
+        },
+    }
+
+
+def measure(device: str, seconds: float) -> list[Record]:
+    model, image = _build(device)
+    objects = inputs.detector_boxes(8, SIZE).to(device)
+    target = {"boxes": objects, "labels": torch.arange(1, 9, device=device)}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)
+
+    def train() -> None:
+        torch.manual_seed(0)
+        optimizer.zero_grad()
+        sum(model([image], [target]).values()).backward()
+        optimizer.step()
+
+    @torch.no_grad()
+    def infer() -> None:
+        model([image])
+
+    return [
+        _time_step("training step", model.train(), train, device, seconds),
+        _time_step("inference", model.eval(), infer, device, seconds),
+    ]
