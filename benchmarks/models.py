@@ -2,7 +2,7 @@
 
 The model is `fasterrcnn_resnet50_fpn` with random weights, on one generated 600×800 image. Three things keep
 its load like a trained model's. Its batch norms take their statistics from the image, or the boxes would
-blow up. Each pyramid level's objectness is centred, or one level would supply all proposals. Its score
+blow up. Each pyramid level's objectness is rescaled, or one level would supply all proposals. Its score
 threshold lets 1000 boxes reach the last NMS, where an untrained model would send none. The load is reported.
 
 A training step is forward, backward and SGD, at rate 0 so that every step does the same work. "Ops" are the
@@ -10,6 +10,7 @@ step's own calls of `batched_nms` and `MultiScaleRoIAlign`, backward included, r
 The two sides must agree on the pooled features and their gradients.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,8 +71,10 @@ class _Ops:
         }
 
 
-def _centre_objectness(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
-    return (logits - logits.mean((2, 3), keepdim=True)) / logits.std((2, 3), keepdim=True)
+def _balance_objectness(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
+    """Unit normal scores, half a unit higher on each coarser level to make up for its fewer anchors."""
+    standard = (logits - logits.mean((2, 3), keepdim=True)) / logits.std((2, 3), keepdim=True)
+    return standard - math.log2(logits.shape[2]) / 2
 
 
 def _build(device: str) -> tuple[Any, Tensor]:
@@ -81,7 +84,7 @@ def _build(device: str) -> tuple[Any, Tensor]:
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
-    model.rpn.head.cls_logits.register_forward_hook(_centre_objectness)
+    model.rpn.head.cls_logits.register_forward_hook(_balance_objectness)
     with torch.no_grad():
         model.backbone(model.transform([image])[0].tensors)
 
@@ -134,7 +137,7 @@ def measure(device: str, seconds: float) -> list[Record]:
     def train() -> None:
         torch.manual_seed(0)
         optimizer.zero_grad()
-        sum(model([image], [target]).values()).backward()
+        torch.stack(list(model([image], [target]).values())).sum().backward()
         optimizer.step()
 
     @torch.no_grad()

@@ -8,6 +8,7 @@ layers hand what we do not serve to the original.
 import functools
 import importlib
 import inspect
+import re
 import sys
 import threading
 import warnings
@@ -272,7 +273,7 @@ def _find_function(module: str, name: str) -> Any:
 
 def _mismatch(version: str) -> str | None:
     """The first way in which torchvision is not built as this module expects."""
-    if torch.torch_version.TorchVersion(".".join(version.split(".")[:2])) < _OLDEST:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         return "it is too old"
     for (module, name), ours in _FUNCTIONS.items():
         theirs = _find_function(module, name)
