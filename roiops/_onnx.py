@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from roiops import _checks, reference
+from roiops._boxes import MAX_LOG_GROWTH
 from roiops._native import work_dtype
 from roiops._pooling import Pyramid
 from roiops._roi_align import checked_ratio
@@ -181,11 +182,29 @@ def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     return reference.box_iou(boxes1, boxes2)
 
 
-def encode_boxes(boxes: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
+def _coding_terms(values: Tensor, anchors: Tensor, weights: Sequence[float]) -> tuple[Tensor, ...]:
+    """`values` as `[N, K, 4]`, the anchors' centres and sizes as `[N, 1, 2]`, and the weights.
+
+    The references will not do here: torch 2.11 cannot take on a constant tensor at this stage.
+    """
     _checks.check_positive("weights", weights)
-    return reference.encode_boxes(boxes, anchors, weights)
+    dtype = work_dtype(torch.float64 if anchors.dtype == torch.float64 else values.dtype)
+    values, anchors = values.to(dtype), anchors.to(dtype)[:, None]
+    size, one = anchors[..., 2:] - anchors[..., :2], values.new_ones(1)
+    factors = torch.cat([one * _constant(weight, one) for weight in weights])
+    return values.flatten(1).unflatten(1, (-1, 4)), anchors[..., :2] + size / 2, size, factors
+
+
+def encode_boxes(boxes: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
+    corners, anchor_centre, anchor_size, factors = _coding_terms(boxes, anchors, weights)
+    size = corners[..., 2:] - corners[..., :2]
+    shift = (corners[..., :2] + size / 2 - anchor_centre) / anchor_size
+    return (torch.cat([shift, (size / anchor_size).log()], dim=2) * factors).reshape(boxes.shape)
 
 
 def decode_boxes(deltas: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
-    _checks.check_positive("weights", weights)
-    return reference.decode_boxes(deltas, anchors, weights)
+    steps, anchor_centre, anchor_size, factors = _coding_terms(deltas, anchors, weights)
+    steps, most = steps / factors, _constant(MAX_LOG_GROWTH, steps)
+    centre = steps[..., :2] * anchor_size + anchor_centre
+    reach = torch.where(steps[..., 2:] > most, most, steps[..., 2:]).exp() * anchor_size / 2
+    return torch.cat([centre - reach, centre + reach], dim=2).reshape(deltas.shape)
