@@ -1,21 +1,23 @@
 """The `rcnn` command's arguments. Nothing heavy is imported until they are parsed."""
 
 import sys
-from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Callable, Sequence
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
-from detector.config import MIN_SHOWN_SCORE, ModelConfig, TrainConfig
+from detector.arguments import number
+from detector.config import MIN_SHOWN_SCORE
 from detector.errors import DetectorError
+from detector.train_arguments import train_arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     args = build_parser().parse_args(argv)
     try:
-        from detector import commands
-
-        getattr(commands, f"run_{args.command}")(args)
+        module = "evaluate" if args.command == "eval" else args.command
+        import_module(f"detector.commands.{module}").run(args)
     except ModuleNotFoundError as error:
         return _fail(f"{error}; install the detector's libraries with: pip install 'roiops[detector]'")
     except OSError as error:
@@ -32,7 +34,7 @@ def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="rcnn", description="Train, score and run a Faster R-CNN.")
     commands = parser.add_subparsers(dest="command", required=True)
     for add_arguments, name, summary in (
-        (_train_arguments, "train", "train a model on a PASCAL VOC folder"),
+        (train_arguments, "train", "train a model on a PASCAL VOC folder"),
         (_eval_arguments, "eval", "print a model's AP per class and their mean, at IoU 0.5"),
         (_detect_arguments, "detect", "draw the objects found in images, and list them as JSON"),
     ):
@@ -40,26 +42,6 @@ def build_parser() -> ArgumentParser:
         add_arguments(command)
         command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     return parser
-
-
-def _train_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("data", metavar="DATA", type=Path, help="a folder with Annotations and JPEGImages")
-    add("--out", metavar="RUN", type=Path, required=True, help="the folder for model.safetensors")
-    add("--overwrite", action="store_true", help="replace a model that is already in RUN")
-    add("--split", help="a list in ImageSets/Main, or 'all' (default: train, else trainval)")
-    for flag, kind, default, text in (
-        ("--steps", _number(int, 1, 10**9), TrainConfig.steps, "the length of the whole schedule"),
-        ("--batch-size", _number(int, 1, 4096), TrainConfig.batch_size, "crops per step"),
-        ("--learning-rate", _number(float, 1e-9, 1e9), TrainConfig.learning_rate, "AdamW's peak rate"),
-        ("--seed", _number(int, 0, 2**32 - 1), TrainConfig.seed, "the source of all randomness"),
-    ):
-        add(flag, metavar="N", type=kind, default=default, help=f"{text} (default: {default})")
-    add(
-        "--min-size", metavar="N", type=_number(int, 32, 4096), help="an image's short side (default: fitted)"
-    )
-    add("--trunk", metavar="NAME", default=ModelConfig.trunk, help="a timm model (default: %(default)s)")
-    add("--from-scratch", action="store_true", help="start from random weights, and download none")
 
 
 def _eval_arguments(parser: ArgumentParser) -> None:
@@ -76,17 +58,7 @@ def _detect_arguments(parser: ArgumentParser) -> None:
     add("images", metavar="IMAGE", type=Path, nargs="+", help="image files")
     add("--out", metavar="DIR", type=Path, required=True, help="the folder for drawings and detections.json")
     text = "leave out detections that score less (default: %(default)s)"
-    add("--min-score", metavar="S", type=_number(float, 0, 1), default=MIN_SHOWN_SCORE, help=text)
-
-
-def _number(kind: type[int] | type[float], low: float, high: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        if not low <= (value := kind(text)) <= high:
-            raise ArgumentTypeError(f"must be from {low} to {high}, got {text}")
-        return value
-
-    parse.__name__ = kind.__name__  # argparse says "invalid int value"
-    return parse
+    add("--min-score", metavar="S", type=number(float, 0, 1), default=MIN_SHOWN_SCORE, help=text)
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -38,3 +38,12 @@ def trained(scenes, tmp_path_factory):
     options = "--from-scratch --trunk test_resnet --min-size 112 --batch-size 2 --steps 250 --device cpu"
     assert main(["train", str(scenes), "--out", str(out), *options.split()]) == 0
     return out / "model.safetensors"
+
+
+@pytest.fixture
+def rcnn(capsys):
+    def run(*words):
+        capsys.readouterr()
+        return main([str(word) for word in words]), *capsys.readouterr()
+
+    return run

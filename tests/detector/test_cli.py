@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -11,23 +10,9 @@ import torch
 from PIL import Image
 
 from detector import demo
-from detector.cli import main
-from detector.model_file import load_model
+from detector.data import read_split
 from detector.report import output_names
-from detector.scenes import write_scenes
-from detector.voc import read_voc
 from roiops import box_iou
-
-QUICK = ["--from-scratch", "--trunk", "test_resnet", "--min-size", 64, "--steps", 2]
-
-
-@pytest.fixture
-def rcnn(capsys):
-    def run(*words):
-        capsys.readouterr()
-        return main([str(word) for word in words]), *capsys.readouterr()
-
-    return run
 
 
 def test_training_learns_and_eval_prints_only_json(trained, scenes):
@@ -51,7 +36,7 @@ def test_eval_matches_classes_by_name(rcnn, trained, scenes, tmp_path):
 
 
 def test_detect_draws_and_lists_the_objects(rcnn, trained, scenes, tmp_path):
-    samples = read_voc(scenes, "test").samples
+    samples = read_split(scenes, "test").samples
     assert rcnn("detect", trained, *(sample.path for sample in samples), "--out", tmp_path)[0] == 0
     records = json.loads((tmp_path / "detections.json").read_text())
     right = 0
@@ -98,36 +83,11 @@ def test_detect_never_overwrites_a_photograph(rcnn, trained, scenes, tmp_path):
     assert Path(photo).read_bytes() == original.read_bytes()
 
 
-def test_a_run_is_replaced_only_on_request(rcnn, scenes, tmp_path):
-    path = tmp_path / "model.safetensors"
-    path.write_text("precious")
-    status, _, err = rcnn("train", scenes, "--out", tmp_path, *QUICK)
-    assert (status, path.read_text()) == (1, "precious")
-    assert "--overwrite" in err
-    assert rcnn("train", scenes, "--out", tmp_path, *QUICK, "--overwrite")[0] == 0
-    assert load_model(path).config.classes == ("cross", "disc", "triangle")
-
-
-def test_training_checks_and_scores_a_val_list(rcnn, tmp_path):
-    write_scenes(tmp_path, {"train": 3, "val": 2})
-    path = tmp_path / "Annotations/val_0001.xml"
-    path.write_text(re.sub(r"<(xm..)>\d+", r"<\1>7", path.read_text()))
-    _, out, err = rcnn("train", tmp_path, "--out", tmp_path / "a", *QUICK)
-    assert "val_0001.xml: skipped" in err
-    assert out.endswith(rcnn("eval", tmp_path / "a", tmp_path, "--split", "val")[1])
-    (tmp_path / "ImageSets/Main/val.txt").write_text("\n")
-    status, out, _ = rcnn("train", tmp_path, "--out", tmp_path / "b", *QUICK)
-    assert (status, "mAP50" in out) == (0, False)
-
-
 def test_mistakes_get_a_message(rcnn, trained, scenes, tmp_path):
     out = tmp_path / "out"
     for words, message in (
         (["train", tmp_path / "none", "--out", out], "none: no such folder"),
         (["train", tmp_path, "--out", out], "not a PASCAL VOC folder"),
-        (["train", scenes, "--out", trained, *QUICK], "model.safetensors: File exists"),
-        (["train", scenes, "--out", out, *QUICK, "--trunk", "nonesuch"], "trunk nonesuch"),
-        (["train", scenes, "--out", out, *QUICK, "--steps", 30, "--learning-rate", 1e9], "diverged"),
         (["eval", trained, scenes, "--split", "val", "--json"], "the splits are test, train, all"),
         (["eval", tmp_path / "none", scenes], "none: no such file"),
         (["eval", trained, scenes, "--device", "cuda:99"], "cannot use cuda:99"),

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
+from detector.data import read_split
 from detector.errors import DetectorError
 from detector.images import read_image, to_tensor
 from detector.model_file import load_model
 from detector.transforms import batch_images, input_scale
 from detector.trunk import Trunk
-from detector.voc import read_voc
 from roiops import box_iou
 
 TARGET = {"boxes": torch.tensor([[10.0, 20, 50, 60]]), "labels": torch.tensor([2])}
@@ -49,7 +49,7 @@ def test_detections_lie_in_the_image_best_first(model, size):
 
 @torch.no_grad()
 def test_boxes_are_in_the_pixels_of_each_given_image(trained, scenes):
-    image = read_image(read_voc(scenes, "test").samples[0].path)
+    image = read_image(read_split(scenes, "test").samples[0].path)
     images = [to_tensor(image), to_tensor(image.resize((image.width * 3, image.height * 3)))]
     small, large = load_model(trained)(images)
     assert box_iou(small["boxes"][:1] * 3, large["boxes"]).max() > 0.8

@@ -9,11 +9,10 @@ from PIL import Image
 from detector.augment import training_crop
 from detector.batches import Batches
 from detector.config import TrainConfig
-from detector.data import Dataset, Sample
+from detector.data import Dataset, Sample, read_split
 from detector.errors import DetectorError
 from detector.sizing import fit_sizes
 from detector.train import rate_factor, train
-from detector.voc import read_voc
 
 
 def sample_of(boxes, size, path=Path("unread.png"), names=None):
@@ -30,7 +29,7 @@ def test_the_schedule_scales_with_the_steps(steps):
 
 
 def test_the_seed_alone_decides_the_result(model, scenes):
-    dataset = read_voc(scenes, "test")
+    dataset = read_split(scenes, "test")
 
     def weights(seed):
         torch.rand(7)
@@ -43,13 +42,13 @@ def test_the_seed_alone_decides_the_result(model, scenes):
 
 
 def test_a_batch_does_not_depend_on_the_ones_before(model, scenes):
-    batches = Batches(read_voc(scenes, "test"), model.config, TrainConfig(steps=40, batch_size=2))
+    batches = Batches(read_split(scenes, "test"), model.config, TrainConfig(steps=40, batch_size=2))
     torch.testing.assert_close(batches[20], [batches[step] for step in range(21)][-1], rtol=0, atol=0)
 
 
 def test_a_diverging_run_stops(model, scenes):
     with pytest.raises(DetectorError, match="not finite at step"):
-        train(model, read_voc(scenes, "test"), TrainConfig(steps=30, learning_rate=1e9))
+        train(model, read_split(scenes, "test"), TrainConfig(steps=30, learning_rate=1e9))
 
 
 @pytest.mark.parametrize("scale", [0.5, 1.7])

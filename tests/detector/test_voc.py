@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from detector.data import read_split
 from detector.errors import DetectorError
 from detector.images import read_image
-from detector.voc import read_voc
 
 
 def annotation(*objects, extra=""):
@@ -40,7 +40,7 @@ def test_files_as_people_save_them(root):
     add(root, "empty", annotation(), ".png")
     add(root, "unlisted", "not XML")
     (root / "ImageSets/Main/train.txt").write_bytes("\ufeffv1.2 é \r\n\r\nempty.png\r\nempty".encode())
-    dataset = read_voc(root, "train")
+    dataset = read_split(root, "train")
     full, empty = dataset.samples
     assert full.boxes.tolist() == [[1.5, 2, 30.25, 20], [50, 0, 60, 40]]
     assert (full.names, full.ignored.tolist(), full.size) == (("chat noir", "été"), [False, True], (40, 60))
@@ -51,7 +51,7 @@ def test_what_is_skipped_is_named(root):
     add(root, "a", annotation(("dot", (5, 5, 5, 5)), ("cell", (1, 1, 9, 9)), ("off", (70, 1, 80, 9))))
     Image.new("RGB", (8, 8)).save(root / "JPEGImages/bare.jpg")
     (root / "Annotations/._a.xml").write_bytes(b"\0\5")
-    dataset = read_voc(root, "all")
+    dataset = read_split(root, "all")
     assert dataset.classes == ("cell",)
     bare, dot, off = dataset.notes
     assert "bare.jpg: skipped" in bare
@@ -77,7 +77,7 @@ def test_every_broken_file_is_named_at_once(root):
         "\n".join([*texts, "lost", "short", "twice", "fine", "gone"])
     )
     with pytest.raises(DetectorError, match="9 of the 10") as caught:
-        read_voc(root, "val")
+        read_split(root, "val")
     for part in (
         "cut.xml: cannot read the XML",
         "word.xml: object 1 needs a number in <ymin>, got 'one'",
@@ -105,7 +105,7 @@ def test_boxes_land_on_their_object_in_a_turned_photograph(root, orientation, la
     seen = upright if labelled == "upright" else stored
     size = f"<size><width>{seen.width}</width><height>{seen.height}</height></size>"
     (root / "Annotations/a.xml").write_text(annotation(("a", seen.getbbox()), extra=size))
-    assert read_voc(root, "all").samples[0].boxes.tolist() == [list(upright.getbbox())]
+    assert read_split(root, "all").samples[0].boxes.tolist() == [list(upright.getbbox())]
 
 
 GREY = Image.new("RGB", (4, 4), (102, 102, 102))

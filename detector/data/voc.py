@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 from tqdm import tqdm
 
-from detector.data import Dataset, Sample
+from detector.data.types import Dataset, Sample
 from detector.errors import DetectorError
 from detector.images import SUFFIXES, read_image
 

@@ -1,7 +1,7 @@
 """Labelled images, whatever format they were read from. Only annotations are held in memory."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,8 @@ class Dataset:
 
     samples: Sequence[Sample]
     notes: Sequence[str] = ()
+    split: str = "all"
+    category_ids: Mapping[str, int] = field(default_factory=dict)  # by class name; empty unless COCO
 
     @property
     def classes(self) -> tuple[str, ...]:
