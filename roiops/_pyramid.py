@@ -128,6 +128,8 @@ def infer_scales(features: list[Tensor], image_shapes: list[tuple[int, int]]) ->
     for shape in image_shapes:
         pixels = max(pixels, max(shape[0], shape[1]))
     cells = [max(level.shape[-2], level.shape[-1]) for level in features]
+    if torch.jit.is_tracing():  # sizes are tensors then, and the scales become constants in any case
+        pixels, cells = int(pixels), [int(count) for count in cells]
     stride = _nearest_power_of_two(pixels, cells[0])
     # Detectors pad images to a multiple of 32, which can make a tiny one look twice as finely sampled.
     # With `&` this is one condition to compiled code, which `and` would recompile for as each part turned.
