@@ -20,6 +20,19 @@ def check_images(images: Sequence[Tensor]) -> None:
             raise ValueError(f"images[{i}] must be [3, H, W], got {list(image.shape)}")
 
 
+def check_proposals(proposals: Sequence[Tensor], images: int) -> None:
+    """Raise unless each image has a tensor of finite boxes."""
+    if len(proposals) != images:
+        raise ValueError(f"need one tensor of proposals per image, got {len(proposals)} for {images} images")
+    for i, boxes in enumerate(proposals):
+        if not isinstance(boxes, Tensor):
+            raise TypeError(f"proposals[{i}] must be a tensor of boxes, got {type(boxes).__name__}")
+        if boxes.dim() != 2 or boxes.shape[1] != 4:
+            raise ValueError(f"proposals[{i}] must be [N, 4] as (x1, y1, x2, y2), got {list(boxes.shape)}")
+        if not boxes.isfinite().all():
+            raise ValueError(f"proposals[{i}] has a box that is not finite")
+
+
 def check_targets(targets: Sequence[Target], images: int, classes: int) -> None:
     """Raise unless each image has a target with proper boxes and labels from 1 to `classes`."""
     if len(targets) != images:

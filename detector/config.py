@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 STRIDE = 16
 MIN_SHOWN_SCORE = 0.5  # the default cut for detections that are shown to a person
+METHODS = ("joint", "alternating", "fast")
+POOLERS = ("max", "align")
 
 
 @dataclass(frozen=True)
@@ -12,21 +15,30 @@ class ModelConfig:
     """All that is needed to rebuild a model. Lengths are in pixels of the resized image."""
 
     classes: tuple[str, ...]  # label i is classes[i - 1]; 0 is the background
+    category_ids: tuple[int, ...] = ()  # the data set's own id of each class, if it has ids
+    has_rpn: bool = True  # false for Fast R-CNN
     trunk: str = "resnet18.tv_in1k"
+    fixed_stride: int = 4  # a pretrained trunk is fixed up to the stage with this stride
     min_size: int = 600
     max_size: int = 1000
     anchor_sizes: tuple[float, ...] = (128.0, 256.0, 512.0)
     aspect_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)
+    anchor_convention: str = "torchvision"
     rpn_width: int = 128
     rpn_iou: tuple[float, float] = (0.3, 0.5)  # background below the first, object from the second
     rpn_samples: int = 256
     train_proposals: tuple[int, int] = (2000, 300)  # before and after NMS
     test_proposals: tuple[int, int] = (6000, 300)
     proposal_nms: float = 0.7
+    pooler: str = "max"
     pool_size: int = 7
+    deltas_from_cells: bool = True  # with max pooling: from the cells that it read, not from the RoI
     head_width: int = 256
-    head_iou: float = 0.5
+    head_ranks: tuple[int, ...] = ()  # of fc6 and fc7, once they are factored
+    head_dropout: float = 0.0
+    head_iou: tuple[float, float] = (0.0, 0.5)  # background from the first, object from the second
     head_samples: int = 64
+    balance_classes: bool = True  # among the sampled objects
     score_threshold: float = 0.01
     detection_nms: float = 0.4
     max_detections: int = 100
@@ -35,6 +47,12 @@ class ModelConfig:
         names = self.classes
         if isinstance(names, str) or not names or not all(isinstance(name, str) for name in names):
             raise ValueError(f"classes must be one or more names, got {names!r}")
+        if len(self.category_ids) not in (0, len(names)):
+            raise ValueError(f"need no category_ids or one per class, got {self.category_ids}")
+        if self.pooler not in POOLERS:
+            raise ValueError(f"pooler must be one of {POOLERS}, got {self.pooler!r}")
+        if len(self.head_ranks) not in (0, 2) or any(rank < 1 for rank in self.head_ranks):
+            raise ValueError(f"head_ranks must be empty or two positive ranks, got {self.head_ranks}")
         if not 0 < self.min_size <= self.max_size < math.inf:
             raise ValueError(f"need 0 < min_size <= max_size, got {self.min_size} and {self.max_size}")
         # timm reads "hf-hub:..." and "local-dir:..." as places to fetch a configuration from.
@@ -46,14 +64,54 @@ class ModelConfig:
 class TrainConfig:
     """The schedule and the augmentation. Warm-up and decay both scale with `steps`."""
 
-    steps: int = 2000
-    batch_size: int = 1
+    steps: int = 1500
+    method: str = "joint"
+    batch_size: int = 1  # per process
+    optimizer: str = "adamw"  # with a cosine decay, or "sgd" with one tenfold drop
     learning_rate: float = 1e-3
     trunk_rate: float = 0.2  # the trunk's share of the learning rate
     weight_decay: float = 0.05
     warmup: float = 0.05  # share of the steps
     max_gradient_norm: float = 5.0
-    window: int = 320  # side of a training crop, which grows to hold a larger object
+    window: int = 320  # side of a training crop, which grows to hold a larger object; 0 for whole images
     scale_jitter: float = 1.25
     colour_jitter: float = 0.2
     seed: int = 0
+    amp: bool = False
+    checkpoint_every: int = 100
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"method must be one of {METHODS}, got {self.method!r}")
+        if self.method == "alternating" and self.steps < 4:
+            raise ValueError(f"alternating training has four stages, so it needs 4 steps, got {self.steps}")
+
+
+# The published settings, where they differ from the defaults above.
+PAPER_MODEL: dict[str, Any] = {
+    "trunk": "vgg16.tv_in1k",
+    "fixed_stride": 2,
+    "anchor_convention": "caffe",
+    "rpn_width": 512,
+    "rpn_iou": (0.3, 0.7),
+    "train_proposals": (12000, 2000),
+    "deltas_from_cells": False,
+    "head_width": 4096,
+    "head_dropout": 0.5,
+    "head_samples": 128,
+    "balance_classes": False,
+    "score_threshold": 0.05,
+    "detection_nms": 0.3,
+}
+PAPER_TRAINING: dict[str, Any] = {
+    "steps": 70_000,
+    "optimizer": "sgd",
+    "trunk_rate": 1.0,
+    "weight_decay": 0.0005,
+    "warmup": 0.0,
+    "max_gradient_norm": math.inf,
+    "window": 0,
+    "scale_jitter": 1.0,
+    "colour_jitter": 0.0,
+    "checkpoint_every": 2000,
+}

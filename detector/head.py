@@ -13,10 +13,13 @@ DELTA_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
 class Head(nn.Module):
     """Two fully connected layers, then class logits and four deltas per class."""
 
-    def __init__(self, inputs: int, width: int, classes: int) -> None:
+    def __init__(
+        self, inputs: int, width: int, classes: int, ranks: tuple[int, ...] = (), dropout: float = 0.0
+    ) -> None:
         super().__init__()
-        self.fc6: nn.Module = nn.Linear(inputs, width)
-        self.fc7: nn.Module = nn.Linear(width, width)
+        self.fc6 = _layer(inputs, width, *ranks[:1])
+        self.fc7 = _layer(width, width, *ranks[1:])
+        self.dropout = nn.Dropout(dropout)
         self.classes = nn.Linear(width, classes + 1)
         self.deltas = nn.Linear(width, 4 * classes)
         for layer, std in ((self.classes, 0.01), (self.deltas, 0.001)):
@@ -25,8 +28,9 @@ class Head(nn.Module):
 
     def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
         """Logits `[R, K + 1]` and deltas `[R, K, 4]` for pooled features `[R, C, P, P]`."""
-        hidden = self.fc7(self.fc6(pooled.flatten(1)).relu()).relu()
-        return self.classes(hidden), self.deltas(hidden).unflatten(1, (-1, 4))
+        hidden = self.dropout(self.fc6(pooled.flatten(1)).relu())
+        hidden = self.dropout(self.fc7(hidden).relu())
+        return self.classes(hidden).float(), self.deltas(hidden).float().unflatten(1, (-1, 4))
 
     @staticmethod
     def loss(regions: Tensor, logits: Tensor, deltas: Tensor, examples: list[Examples]) -> dict[str, Tensor]:
@@ -38,7 +42,13 @@ class Head(nn.Module):
     @staticmethod
     def decode(regions: Tensor, logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
         """Boxes `[R, K, 4]` and scores `[R, K]` from `forward`'s output."""
-        return decode_boxes(deltas, regions, DELTA_WEIGHTS), logits.float().softmax(dim=1)[:, 1:]
+        return decode_boxes(deltas, regions, DELTA_WEIGHTS), logits.softmax(dim=1)[:, 1:]
+
+
+def _layer(inputs: int, outputs: int, rank: int | None = None) -> nn.Module:
+    if rank is None:
+        return nn.Linear(inputs, outputs)
+    return nn.Sequential(nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs))
 
 
 def pooled_regions(rois: Tensor, stride: int) -> Tensor:

@@ -1,17 +1,42 @@
 """Running a model on one image."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from detector.images import read_image, to_rgb, to_tensor
-from detector.model import Detections, FasterRCNN
+from detector.model import RCNN, Detections
 
 
 @torch.no_grad()
-def detect(model: FasterRCNN, image: str | Path | Image.Image) -> Detections:
-    """The `boxes`, `labels` and `scores` that a model in eval mode finds, on the CPU and best first."""
-    pixels = to_tensor(to_rgb(image) if isinstance(image, Image.Image) else read_image(image))
-    (found,) = model([pixels.to(next(model.parameters()).device)])
+def detect(model: RCNN, image: str | Path | Image.Image) -> Detections:
+    """The `boxes`, `labels` and `scores` that a model in eval mode finds, on the CPU and best first.
+
+    A Fast R-CNN gets its proposals from selective search.
+    """
+    source = image if isinstance(image, Image.Image) else Path(image)
+    pixels = to_tensor(to_rgb(source) if isinstance(source, Image.Image) else read_image(source))
+    images = [pixels.to(next(model.parameters()).device)]
+    if model.config.has_rpn:
+        (found,) = model(images)
+    else:
+        (found,) = model(images, [searched(source, model.config.test_proposals[1])])
     return {key: value.cpu() for key, value in found.items()}
+
+
+def prepare(model: RCNN, paths: Sequence[Path]) -> None:
+    """Do in parallel what the model needs done for each of these images: a Fast R-CNN's selective search."""
+    if not model.config.has_rpn:
+        from detector import selective_search
+
+        selective_search.search_all(paths)
+
+
+def searched(image: Path | Image.Image, count: int) -> Tensor:
+    """The image's best `count` boxes from selective search, whose library only Fast R-CNN needs."""
+    from detector import selective_search
+
+    return selective_search.search(image)[:count]

@@ -15,8 +15,8 @@ def rpn_loss(logits: Tensor, deltas: Tensor, labels: Tensor, wanted: Tensor) -> 
     """
     positive = labels > 0
     count = max(len(labels), 1)
-    objectness = F.binary_cross_entropy_with_logits(logits.float(), positive.float(), reduction="sum")
-    location = F.smooth_l1_loss(deltas[positive].float(), wanted, beta=1 / 9, reduction="sum")
+    objectness = F.binary_cross_entropy_with_logits(logits, positive.float(), reduction="sum")
+    location = F.smooth_l1_loss(deltas[positive], wanted, beta=1 / 9, reduction="sum")
     return {"loss_objectness": objectness / count, "loss_rpn_box_reg": location / count}
 
 
@@ -31,6 +31,6 @@ def head_loss(logits: Tensor, deltas: Tensor, labels: Tensor, wanted: Tensor) ->
     """
     foreground = labels > 0
     count = max(len(labels), 1)
-    classification = F.cross_entropy(logits.float(), labels, reduction="sum")
-    location = F.smooth_l1_loss(deltas[foreground, labels[foreground] - 1].float(), wanted, reduction="sum")
+    classification = F.cross_entropy(logits, labels, reduction="sum")
+    location = F.smooth_l1_loss(deltas[foreground, labels[foreground] - 1], wanted, reduction="sum")
     return {"loss_classifier": classification / count, "loss_box_reg": location / count}

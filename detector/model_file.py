@@ -3,27 +3,34 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from detector.config import ModelConfig
+from detector.config import ModelConfig, TrainConfig
 from detector.errors import DetectorError
 from detector.files import write_atomically
-from detector.model import FasterRCNN
+from detector.model import RCNN, build_model
 
 MODEL_NAME = "model.safetensors"
 FORMAT = "roiops-detector"
 FORMAT_VERSION = 1
+EXTRA = "extra/"  # starts the names of tensors that are not the model's, such as a checkpoint's optimiser
+
+Config = TypeVar("Config", ModelConfig, TrainConfig)
 
 
-def save_model(model: FasterRCNN, path: str | Path) -> None:
-    """Write `model` to `path`, replacing any file there only once the new one is complete."""
-    weights = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
-    header = {
+def save_model(model: RCNN, path: str | Path, extra: dict[str, Tensor] | None = None, **notes: str) -> None:
+    """Write `model` to `path`, replacing any file there only once the new one is complete.
+
+    `extra` tensors and the header's `notes` are stored with it, and `load_model` passes over them.
+    """
+    tensors = model.state_dict() | {EXTRA + name: value for name, value in (extra or {}).items()}
+    weights = {name: value.cpu().contiguous() for name, value in tensors.items()}
+    header = notes | {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
         "config": json.dumps(asdict(model.config)),
@@ -31,7 +38,7 @@ def save_model(model: FasterRCNN, path: str | Path) -> None:
     write_atomically(Path(path), safetensors.torch.save(weights, header))
 
 
-def load_model(path: str | Path, device: str | torch.device = "cpu") -> FasterRCNN:
+def load_model(path: str | Path, device: str | torch.device = "cpu") -> RCNN:
     """Open a model file or a run folder, in eval mode. Needs no network and runs no stored code."""
     path = Path(path)
     if path.is_dir():
@@ -42,11 +49,12 @@ def load_model(path: str | Path, device: str | torch.device = "cpu") -> FasterRC
         with safe_open(path, framework="pt") as file:
             header = file.metadata() or {}
             _check_version(path, header)
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            names = file.keys()
+            weights = {name: file.get_tensor(name) for name in names if not name.startswith(EXTRA)}
     except (SafetensorError, OSError) as error:
         raise DetectorError(f"{path}: not a readable safetensors file: {error}") from error
     try:
-        model = _build(_parse_config(header.get("config", "")), weights)
+        model = _build(parse_config(ModelConfig, header.get("config", "")), weights)
     except (ValueError, TypeError, RuntimeError, DetectorError) as error:
         raise DetectorError(f"{path}: damaged model file: {error}") from error
     return model.to(device).eval()
@@ -63,11 +71,12 @@ def _check_version(path: Path, header: dict[str, str]) -> None:
         )
 
 
-def _parse_config(text: str) -> ModelConfig:
-    settings, kinds = json.loads(text), get_type_hints(ModelConfig)
+def parse_config(config: type[Config], text: str) -> Config:
+    """Settings from the JSON that they were stored as."""
+    settings, kinds = json.loads(text), get_type_hints(config)
     if odd := sorted(set(settings) ^ set(kinds)):
         raise ValueError(f"unknown or missing settings: {', '.join(odd)}")
-    return ModelConfig(**{name: _as(kind, settings[name], name) for name, kind in kinds.items()})
+    return config(**{name: _as(kind, settings[name], name) for name, kind in kinds.items()})
 
 
 def _as(kind: Any, value: Any, name: str) -> Any:
@@ -81,8 +90,8 @@ def _as(kind: Any, value: Any, name: str) -> Any:
     raise ValueError(f"the setting {name} cannot be {value!r}")
 
 
-def _build(config: ModelConfig, weights: dict[str, Tensor]) -> FasterRCNN:
-    model = FasterRCNN(config)
+def _build(config: ModelConfig, weights: dict[str, Tensor]) -> RCNN:
+    model = build_model(config)
     for name, needed in model.state_dict().items():
         if name not in weights or weights[name].shape != needed.shape:
             raise ValueError(f"the weight {name} is missing or is not {list(needed.shape)}")

@@ -13,10 +13,15 @@ class RegionProposalNetwork(nn.Module):
     """A 3x3 convolution, then an objectness logit and four deltas for every anchor."""
 
     def __init__(
-        self, channels: int, width: int, sizes: tuple[float, ...], aspect_ratios: tuple[float, ...]
+        self,
+        channels: int,
+        width: int,
+        sizes: tuple[float, ...],
+        aspect_ratios: tuple[float, ...],
+        convention: str = "torchvision",
     ) -> None:
         super().__init__()
-        self.anchors = AnchorGenerator(sizes, aspect_ratios, strides=STRIDE)
+        self.anchors = AnchorGenerator(sizes, aspect_ratios, strides=STRIDE, convention=convention)
         per_cell = self.anchors.num_anchors[0]
         self.conv = nn.Conv2d(channels, width, 3, padding=1)
         self.objectness = nn.Conv2d(width, per_cell, 1)
@@ -31,7 +36,7 @@ class RegionProposalNetwork(nn.Module):
         hidden = self.conv(features).relu()
         logits = self.objectness(hidden).permute(0, 2, 3, 1).flatten(1)
         deltas = self.deltas(hidden).permute(0, 2, 3, 1).reshape(len(features), -1, 4)
-        return self.anchors(features), logits, deltas
+        return self.anchors(features), logits.float(), deltas.float()
 
     @staticmethod
     def loss(anchors: Tensor, logits: Tensor, deltas: Tensor, examples: list[Examples]) -> dict[str, Tensor]:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 
-def sample_labels(labels: Tensor, count: int, foreground_share: float) -> Tensor:
+def sample_labels(labels: Tensor, count: int, foreground_share: float, balance: bool = True) -> Tensor:
     """Draw up to `count` indices into `labels` `[N]`: foreground (> 0) first, the rest background (0).
 
-    When there is more foreground than its share, each class is as likely to be drawn as any other,
+    When there is more foreground than its share, `balance` makes each class as likely as any other,
     so that a rare class is not crowded out by a common one in the same image.
     """
     foreground = torch.nonzero(labels > 0)[:, 0]
@@ -15,6 +15,7 @@ def sample_labels(labels: Tensor, count: int, foreground_share: float) -> Tensor
     quota = int(count * foreground_share)
     if len(foreground) > quota:
         classes = labels[foreground]
-        foreground = foreground[torch.multinomial(1 / torch.bincount(classes)[classes], quota)]
+        chances = 1 / torch.bincount(classes)[classes] if balance else torch.ones_like(classes).float()
+        foreground = foreground[torch.multinomial(chances, quota)]
     order = torch.randperm(len(background), device=labels.device)
     return torch.cat([foreground, background[order[: count - len(foreground)]]])

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from detector.matching import label_matches, match_boxes
+from detector.matching import BACKGROUND, IGNORED, label_matches, match_boxes
 from detector.sampling import sample_labels
 
 Target = dict[str, Tensor]  # boxes [M, 4], labels [M] and, optionally, ignored [M]
@@ -18,18 +19,40 @@ class Examples(NamedTuple):
     truth: Tensor  # [P, 4], the true box of each foreground example, in order
 
 
-def anchor_examples(anchors: Tensor, target: Target, low: float, high: float, count: int) -> Examples:
-    """Sample anchors, at most half of them objects. Every true box gets its best anchor."""
-    return _sample(match_boxes(anchors, target["boxes"], low, high, keep_best=True), target, count, 0.5)
+def anchor_examples(
+    anchors: Tensor,
+    target: Target,
+    size: tuple[int, int],
+    iou: tuple[float, float],
+    count: int,
+    balance: bool = True,
+) -> Examples:
+    """Sample anchors that lie inside an image of `size`, at most half of them objects.
+
+    Every true box gets the best of those anchors. The ones that cross the image's edge give no loss.
+    """
+    height, width = size
+    inside = torch.nonzero(
+        (anchors[:, :2] >= 0).all(dim=1) & (anchors[:, 2] <= width) & (anchors[:, 3] <= height)
+    )[:, 0]
+    matches = match_boxes(anchors[inside], target["boxes"], *iou, keep_best=True)
+    examples = _sample(matches, target, count, 0.5, balance)
+    return examples._replace(chosen=inside[examples.chosen])
 
 
-def roi_examples(rois: Tensor, target: Target, iou: float, count: int) -> Examples:
-    """Sample RoIs, at most a quarter of them objects."""
-    return _sample(match_boxes(rois, target["boxes"], iou, iou), target, count, 0.25)
+def roi_examples(
+    rois: Tensor, target: Target, iou: tuple[float, float], count: int, balance: bool = True
+) -> Examples:
+    """Sample RoIs, at most a quarter of them objects. Background is an IoU in `[iou[0], iou[1])`."""
+    matches = match_boxes(rois, target["boxes"], *iou)
+    # The band between the thresholds is the background here, and what lies below it is left out.
+    below, between = matches == BACKGROUND, matches == IGNORED
+    matches = matches.masked_fill(between, BACKGROUND).masked_fill(below & (iou[0] > 0), IGNORED)
+    return _sample(matches, target, count, 0.25, balance)
 
 
-def _sample(matches: Tensor, target: Target, count: int, foreground_share: float) -> Examples:
+def _sample(matches: Tensor, target: Target, count: int, foreground_share: float, balance: bool) -> Examples:
     labels = label_matches(matches, target)
-    index = sample_labels(labels, count, foreground_share)
+    index = sample_labels(labels, count, foreground_share, balance)
     labels = labels[index]
     return Examples(index, labels, target["boxes"][matches[index][labels > 0]])

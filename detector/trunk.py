@@ -68,6 +68,15 @@ class Trunk(nn.Module):
         return [module for module in self.modules() if isinstance(module, nn.BatchNorm2d)]
 
 
+def classifier_layers(name: str) -> dict[str, Tensor]:
+    """A VGG's pretrained fc6 and fc7, under the head's names for them. timm keeps them as convolutions."""
+    network: Any = timm.create_model(name, pretrained=True)
+    weights = {}
+    for key, layer in (("fc6", network.pre_logits.fc1), ("fc7", network.pre_logits.fc2)):
+        weights |= {f"{key}.weight": layer.weight.flatten(1), f"{key}.bias": layer.bias}
+    return weights
+
+
 def _last_stage(name: str) -> int:
     """The index of the network's stride-16 stage."""
     try:
