@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
 from torch.utils._pytree import tree_leaves
 
 import roiops
@@ -13,7 +15,11 @@ from tests.tooling.models import FEW, FIRST, LATER, Everything
 def fresh_compiler():
     torch.compiler.reset()
     # The caches' keys do not cover the ops' Python, so an entry could hide a change to it.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
+    # And on a hit, torch 2.11 adds a guard on which side of a map is the longer.
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        torch._inductor.config.patch(fx_graph_cache=False),
+    ):
         yield
 
 
