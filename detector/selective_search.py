@@ -1,4 +1,4 @@
-"""Selective search proposals for Fast R-CNN, from OpenCV. They are repeatable, and cached by image content."""
+"""Selective search proposals for Fast R-CNN, from OpenCV: repeatable, and cached by image content."""
 
 import hashlib
 import io
@@ -85,8 +85,8 @@ def _cached_regions(pixels: NDArray[np.uint8]) -> NDArray[np.int32]:
 
 
 def _ranked(regions: NDArray[np.int32]) -> NDArray[np.int32]:
-    """Selective search ranks a region by its depth in the hierarchy times a random number, so that large ones
-    lead without crowding out the rest. Here the order of areas stands for depth, and the numbers are fixed."""
+    """Selective search ranks a region by its depth in the hierarchy times a random number, so that large
+    ones lead without crowding out the rest. Here area stands for depth, and the numbers are fixed."""
     by_area = np.argsort(-(regions[:, 2:] - regions[:, :2]).prod(axis=1), kind="stable")
     ranks = np.arange(1, len(regions) + 1) * np.random.default_rng(0).random(len(regions))
     return regions[by_area[np.argsort(ranks, kind="stable")]]
