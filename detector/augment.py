@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,34 +19,56 @@ CONTEXT = 1.25  # a window is at least this many times as large as its object
 MIN_VISIBLE = 0.5  # a box that the window cuts to less than this share is ignored
 
 
+def pick_window(sample: Sample, side: float, rng: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The corner and extent, as `(x, y)`, of a window of `side` pixels that grows to hold its object.
+
+    A step then costs the same however large the image is, and is spent where the objects are.
+    A `side` of 0 takes the whole image.
+    """
+    extent = np.array(sample.size[::-1], float)
+    if not side:
+        return np.zeros(2), extent
+    focus = _pick_object(sample, rng)
+    span = np.minimum(np.maximum(side, (focus[2:] - focus[:2]) * CONTEXT), extent)
+    # The window lies anywhere around the object, and is then pushed back inside the image.
+    return np.clip(focus[:2] - rng.random(2) * (span - (focus[2:] - focus[:2])), 0, extent - span), span
+
+
 def training_crop(
-    sample: Sample, classes: Sequence[str], scale: float, window: int, rng: np.random.Generator
+    sample: Sample,
+    classes: Sequence[str],
+    scale: float,
+    window: int,
+    rng: np.random.Generator,
+    proposals: Tensor | None = None,
 ) -> tuple[Tensor, Target]:
     """Cut a window of about `window` pixels a side from the image at `scale`, and flip it half the time.
 
-    A step then costs the same however large the image is, and is spent where the objects are.
+    Those of the image's `proposals` that lie mostly in the window join the target.
     """
-    extent = np.array(sample.size[::-1], float)
-    focus = _pick_object(sample, rng)
-    span = np.minimum(np.maximum(window / scale, (focus[2:] - focus[:2]) * CONTEXT), extent)
-    # The window lies anywhere around the object, and is then pushed back inside the image.
-    start = np.clip(focus[:2] - rng.random(2) * (span - (focus[2:] - focus[:2])), 0, extent - span)
-    end = np.minimum(start + span, extent)
+    start, span = pick_window(sample, window / scale, rng)
+    end = np.minimum(start + span, sample.size[::-1])
     width, height = (max(round(side * scale), 1) for side in span)
     image = read_image(sample.path).resize((width, height), Image.Resampling.BILINEAR, (*start, *end))
-
-    whole = torch.from_numpy((sample.boxes - np.tile(start, 2)) * np.tile([width, height] / span, 2)).float()
-    if rng.random() < 0.5:
+    if flip := rng.random() < 0.5:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        whole[:, [0, 2]] = width - whole[:, [2, 0]]
-    boxes = clip_boxes(whole, (height, width))
-    target = {
-        "boxes": boxes,
-        "labels": torch.tensor([classes.index(name) + 1 for name in sample.names], dtype=torch.int64),
-        "ignored": torch.from_numpy(sample.ignored) | (_area(boxes) < MIN_VISIBLE * _area(whole)),
-    }
-    visible = has_area(boxes)
-    return to_tensor(image), {key: value[visible] for key, value in target.items()}
+
+    def carry(given: NDArray[Any]) -> tuple[Tensor, Tensor]:
+        """Boxes in the crop's pixels, and which of them the window cuts short."""
+        whole = torch.from_numpy((given - np.tile(start, 2)) * np.tile([width, height] / span, 2)).float()
+        if flip:
+            whole[:, [0, 2]] = width - whole[:, [2, 0]]
+        boxes = clip_boxes(whole, (height, width))
+        return boxes, _area(boxes) < MIN_VISIBLE * _area(whole)
+
+    boxes, cut = carry(sample.boxes)
+    labels = torch.tensor([classes.index(name) + 1 for name in sample.names], dtype=torch.int64)
+    ignored, visible = torch.from_numpy(sample.ignored) | cut, has_area(boxes)
+    target = {"boxes": boxes[visible], "labels": labels[visible], "ignored": ignored[visible]}
+    if proposals is not None:
+        boxes, cut = carry(proposals.numpy())
+        target["proposals"] = boxes[~cut]
+    return to_tensor(image), target
 
 
 def jitter_colour(image: Tensor, strength: float, rng: np.random.Generator) -> Tensor:

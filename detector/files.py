@@ -16,3 +16,9 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Delete what `write_atomically` left in `folder` when its process was killed."""
+    for path in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
+        path.unlink(missing_ok=True)

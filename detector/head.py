@@ -17,8 +17,8 @@ class Head(nn.Module):
         self, inputs: int, width: int, classes: int, ranks: tuple[int, ...] = (), dropout: float = 0.0
     ) -> None:
         super().__init__()
-        self.fc6 = _layer(inputs, width, *ranks[:1])
-        self.fc7 = _layer(width, width, *ranks[1:])
+        self.fc6 = linear_layer(inputs, width, *ranks[:1])
+        self.fc7 = linear_layer(width, width, *ranks[1:])
         self.dropout = nn.Dropout(dropout)
         self.classes = nn.Linear(width, classes + 1)
         self.deltas = nn.Linear(width, 4 * classes)
@@ -45,7 +45,8 @@ class Head(nn.Module):
         return decode_boxes(deltas, regions, DELTA_WEIGHTS), logits.softmax(dim=1)[:, 1:]
 
 
-def _layer(inputs: int, outputs: int, rank: int | None = None) -> nn.Module:
+def linear_layer(inputs: int, outputs: int, rank: int | None = None) -> nn.Module:
+    """A fully connected layer or, given a rank, its two factors."""
     if rank is None:
         return nn.Linear(inputs, outputs)
     return nn.Sequential(nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.config import ModelConfig
+from detector.config import STRIDE, ModelConfig, TrainConfig
 from detector.data import Dataset
 from detector.errors import DetectorError
 from detector.transforms import input_scale
@@ -38,6 +38,15 @@ def fit_sizes(dataset: Dataset, min_size: int | None = None) -> dict[str, Any]:
     min_size = min_size or 16 * round(float(np.clip(wanted, *MIN_SIZES)) / 16)
     sizes = _spread(max(smallest * min_size, 8), max(largest * min_size, 8), SIZE_STEP)
     wide, tall = np.clip(_quantiles(height / width, weights, (0.05, 0.95)), 1 / 8, 8)
+    ratios = [round(ratio, 2) for ratio in _spread(wide, tall, 2)]
+    # Only anchors inside the image are trained, so the smallest must fit into every training crop.
+    shortest = min(
+        min(s.size) * input_scale(s.size, min_size, min_size * MAX_ASPECT) for s in dataset.samples
+    )
+    room = min(shortest / TrainConfig.scale_jitter, TrainConfig.window) - STRIDE
+    fitting = max(room / math.sqrt(max(ratios[-1], 1 / ratios[0])), 8)
+    if round(sizes[0]) > fitting:
+        sizes.insert(0, math.floor(fitting))
     # The usual limits would cut off the detections of a crowded image.
     crowd = max(len(sample.names) for sample in dataset.samples)
     detections = max(ModelConfig.max_detections, 2 * crowd)
@@ -49,7 +58,7 @@ def fit_sizes(dataset: Dataset, min_size: int | None = None) -> dict[str, Any]:
         "min_size": min_size,
         "max_size": min_size * MAX_ASPECT,
         "anchor_sizes": tuple(float(round(size)) for size in sizes),
-        "aspect_ratios": tuple(round(ratio, 2) for ratio in _spread(wide, tall, 2)),
+        "aspect_ratios": tuple(ratios),
     }
 
 
