@@ -8,6 +8,8 @@ from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from detector.text import printable
+
 
 def draw_detections(image: Image.Image, found: dict[str, Tensor], classes: Sequence[str]) -> Image.Image:
     """A copy of `image` with each box, its class and its score. Better boxes are drawn on top."""
@@ -19,7 +21,7 @@ def draw_detections(image: Image.Image, found: dict[str, Tensor], classes: Seque
     for box, label, score in reversed(list(rows)):
         colour = class_colour(label)
         pen.rectangle(box, outline=colour, width=line)
-        caption = f"{classes[label - 1]} {score:.2f}"
+        caption = f"{printable(classes[label - 1])} {score:.2f}"
         _, _, width, height = pen.textbbox((line, line), caption, font)
         x, y = max(min(box[0], image.width - width - line), 0), max(box[1] - height - line, 0)
         pen.rectangle((x, y, x + width + line, y + height + line), fill=colour)

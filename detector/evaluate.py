@@ -1,50 +1,109 @@
 """A model's accuracy on a data set."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
+from detector.coco_metrics import FIGURES, CocoTally
 from detector.data import Dataset
 from detector.errors import DetectorError
-from detector.inference import detect
-from detector.metrics import class_ap
-from detector.model import FasterRCNN
+from detector.inference import detect, prepare
+from detector.metrics import Curve, Tally
+from detector.model import RCNN
+from detector.text import table
+
+Detect = Callable[[Path], Mapping[str, Tensor]]
+ByName = dict[str, float | None]
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """AP at IoU 0.5. A class with no object in the data has None, and is left out of the mean."""
+    """AP from 0 to 1. A class with no object in the data has None, and is left out of the means."""
 
-    map50: float
-    ap50: dict[str, float | None]
     images: int
+    map50: float  # VOC, all-point
+    map50_11point: float
+    coco: ByName  # ap, ap50, ap75, ap_small, ap_medium and ap_large
+    ap50: ByName
+    ap50_11point: ByName
+    coco_ap: ByName
+    curves: dict[str, Curve] = field(repr=False, compare=False)
+
+    def figures(self) -> dict[str, object]:
+        """Everything but the curves, ready for JSON."""
+        return {key: value for key, value in vars(self).items() if key != "curves"}
 
     def table(self) -> str:
         """The figures as lines of text."""
-        rows = [*self.ap50.items(), ("mAP50", self.map50)]
-        width = max(len(name) for name, _ in rows)
-        return "\n".join(
-            f"{name:<{width}}  {'no objects' if ap is None else f'{ap:.3f}'}" for name, ap in rows
+        rows = [(name, ap, self.ap50_11point[name], self.coco_ap[name]) for name, ap in self.ap50.items()]
+        rows.append(("mean", self.map50, self.map50_11point, self.coco["ap"]))
+        cells = [[name, *map(_shown, figures)] for name, *figures in rows]
+        coco = ", ".join(
+            f"{key.replace('ap', 'AP').replace('_', ' ')} {_shown(ap)}" for key, ap in self.coco.items()
         )
+        heading = ["class", "AP50", "AP50 11-point", "COCO AP"]
+        return f"{table([heading, *cells])}\n\nCOCO {coco}\nmAP50 {self.map50:.3f}"
 
 
-def evaluate(model: FasterRCNN, dataset: Dataset) -> Evaluation:
-    """Score a model in eval mode. Classes are matched by name, and one that the model lacks scores 0."""
+def evaluate(model: RCNN | Detect, dataset: Dataset, classes: Sequence[str] | None = None) -> Evaluation:
+    """Score a model in eval mode, or a function from an image's path to `boxes`, `labels` and `scores`.
+
+    A function needs `classes`, where label `i` is `classes[i - 1]`. Classes are matched to the data's by
+    name, and one that the model lacks scores 0.
+    """
     if not dataset.has_objects:
         raise DetectorError("there is nothing to score: no image of the split has a usable box")
-    names = dict.fromkeys([*model.config.classes, *dataset.classes])
-    labels = {name: label for label, name in enumerate(names, 1)}
-    targets = [
-        {
-            "boxes": torch.from_numpy(sample.boxes),
-            "labels": torch.tensor([labels[name] for name in sample.names], dtype=torch.int64),
-            "ignored": torch.from_numpy(sample.ignored),
-        }
-        for sample in dataset.samples
-    ]
-    progress = tqdm(dataset.samples, desc="evaluating", unit="image")
-    detections = [detect(model, sample.path) for sample in progress]
-    ap50 = {name: class_ap(detections, targets, label) for name, label in labels.items()}
-    scored = [ap for ap in ap50.values() if ap is not None]
-    return Evaluation(sum(scored) / len(scored), ap50, len(dataset.samples))
+    if isinstance(model, RCNN):
+        prepare(model, [sample.path for sample in dataset.samples])
+        return evaluate(partial(detect, model), dataset, model.config.classes)
+    if classes is None:
+        raise ValueError("classes must name the labels that the function returns, got None")
+
+    tallies = {name: Tally() for name in [*classes, *dataset.classes]}
+    coco = CocoTally(dataset.samples)
+    for image, sample in enumerate(tqdm(dataset.samples, desc="evaluating", unit="image", disable=None)):
+        found = model(sample.path)
+        boxes, scores = found["boxes"].cpu().float().reshape(-1, 4), found["scores"].cpu().float()
+        labels = found["labels"].tolist()
+        if not all(1 <= label <= len(classes) for label in labels):
+            raise ValueError(f"labels must be from 1 to {len(classes)}, got {sorted(set(labels))}")
+        names = [classes[label - 1] for label in labels]
+        truth, ignored = torch.from_numpy(sample.boxes), torch.from_numpy(sample.ignored)
+        crowd = torch.zeros_like(ignored) if sample.crowd is None else torch.from_numpy(sample.crowd)
+        for name in {*names, *sample.names}:
+            ours, true = _places(names, name), _places(sample.names, name)
+            tallies[name].add(boxes[ours], scores[ours], truth[true], ignored[true], crowd[true])
+            coco.add(image, name, boxes[ours], scores[ours])
+
+    curves = {name: curve for name, tally in tallies.items() if (curve := tally.curve())}
+    ap50 = {name: curves[name].all_point() if name in curves else None for name in tallies}
+    eleven = {name: curves[name].eleven_point() if name in curves else None for name in tallies}
+    figures = {name: coco.figures(name) for name in tallies}
+    return Evaluation(
+        images=len(dataset.samples),
+        map50=_mean(ap50.values()) or 0.0,
+        map50_11point=_mean(eleven.values()) or 0.0,
+        coco={key: _mean(one[key] for one in figures.values()) for key in FIGURES},
+        ap50=ap50,
+        ap50_11point=eleven,
+        coco_ap={name: one["ap"] for name, one in figures.items()},
+        curves=curves,
+    )
+
+
+def _places(names: Sequence[str], name: str) -> Tensor:
+    return torch.tensor([i for i, other in enumerate(names) if other == name], dtype=torch.int64)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    scored = [value for value in values if value is not None]
+    return sum(scored) / len(scored) if scored else None
+
+
+def _shown(ap: float | None) -> str:
+    return "-" if ap is None else f"{ap:.3f}"

@@ -1,31 +1,54 @@
 """Image files as upright 8-bit RGB."""
 
+import struct
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
-from torch import Tensor
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from detector.errors import DetectorError
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".avif")
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_WANTED = ".jpg .jpeg .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .avif"
+# Pillow's format by suffix. No other decoder is tried, whatever a file holds: some start other programs.
+FORMATS = {
+    suffix: name for suffix, name in Image.registered_extensions().items() if suffix in _WANTED.split()
+}
+SUFFIXES = tuple(FORMATS)
+MAX_PIXELS = 160_000_000
 
 
 def read_image(path: str | Path) -> Image.Image:
     """Decode an image as a viewer shows it: 8-bit RGB, turned by its EXIF tag."""
+    return read_oriented(path)[0]
+
+
+def read_oriented(path: str | Path) -> tuple[Image.Image, int]:
+    """`read_image`, and the EXIF orientation that was applied."""
+    too_large = f"{path}: the image is over the limit of {MAX_PIXELS // 10**6} million pixels"
     try:
-        with Image.open(path) as stored:
-            return to_rgb(ImageOps.exif_transpose(stored))
+        with Image.open(path, formats=sorted(set(FORMATS.values()))) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise DetectorError(too_large)
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            ImageOps.exif_transpose(image, in_place=True)
+            return to_rgb(image), orientation
+    except Image.DecompressionBombError as error:
+        raise DetectorError(too_large) from error
     except UnidentifiedImageError as error:
         raise DetectorError(f"{path}: not an image in a known format") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, TypeError, EOFError, RuntimeError, struct.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise DetectorError(f"{path}: cannot read the image: {reason}") from error
 
 
-def to_tensor(image: Image.Image) -> Tensor:
+def to_tensor(image: Image.Image) -> "Tensor":
     """An RGB image as float32 `[3, H, W]` from 0 to 1."""
+    import torch  # not at the top: reading a data set does without it
+
     return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
 
 

@@ -12,35 +12,35 @@ from PIL import Image
 from tqdm import tqdm
 
 from detector.config import MIN_SHOWN_SCORE
+from detector.data.files import LEDGER_NAME
 from detector.draw import draw_detections
 from detector.errors import DetectorError
 from detector.files import write_atomically
-from detector.images import SUFFIXES, read_image
-from detector.inference import detect
-from detector.model import Detections, FasterRCNN
+from detector.images import FORMATS, SUFFIXES, read_image
+from detector.inference import detect, prepare
+from detector.model import RCNN, Detections
+from detector.result_ids import ResultIds
 
 JSON_NAME = "detections.json"
-LEDGER_NAME = ".rcnn-outputs"  # a digest of each file written to the folder: only these may be replaced
 
 Record = dict[str, Any]
 
 
-def write_report(
-    model: FasterRCNN, paths: Sequence[Path], out: Path, min_score: float = MIN_SHOWN_SCORE
-) -> list[str]:
-    """Detect in each image and write the results to `out`. Return a message per unreadable image.
+def write_report(model: RCNN, ids: ResultIds, out: Path, min_score: float = MIN_SHOWN_SCORE) -> list[str]:
+    """Detect in each image of `ids` and write the results to `out`. Return a message per unreadable image.
 
     The JSON and the drawings hold the same detections: those that score `min_score` or more.
     """
-    paths = list(dict.fromkeys(paths))
+    paths = list(ids.images)
     names = output_names(paths)
     _refuse_to_overwrite(paths, names, out)
     out.mkdir(parents=True, exist_ok=True)
-    records: list[Record] = []
+    prepare(model, paths if model.config.has_rpn else list(filter(_is_readable, paths)))
+    lines = bytearray()
     failures = []
     drawn = False
     try:
-        for path, name in zip(tqdm(paths, desc="detecting", unit="image"), names, strict=True):
+        for path, name in zip(tqdm(paths, desc="detecting", unit="image", disable=None), names, strict=True):
             try:
                 image = read_image(path)
             except DetectorError as error:
@@ -49,26 +49,38 @@ def write_report(
             found = detect(model, image)
             found = {key: value[found["scores"] >= min_score] for key, value in found.items()}
             _save_image(draw_detections(image, found, model.config.classes), out / name)
-            records += _records(found, model.config.classes, path, name)
+            for record in _records(found, model.config.classes, ids, path, name):
+                lines += f"{',' if lines else ''}\n{json.dumps(record)}".encode()
             drawn = True
     finally:
         # Also after Ctrl-C, so that the drawings never stand without their JSON.
         if drawn:
-            _write(out / JSON_NAME, json.dumps(records, indent=1).encode())
+            _write(out / JSON_NAME, b"[%b\n]\n" % bytes(lines))
     return failures
 
 
-def _records(found: Detections, classes: Sequence[str], path: Path, name: str) -> list[Record]:
-    """Detections with the keys of COCO's result format, plus the input file and the class name."""
+def _is_readable(path: Path) -> bool:
+    try:
+        read_image(path)
+    except DetectorError:
+        return False
+    return True
+
+
+def _records(
+    found: Detections, classes: Sequence[str], ids: ResultIds, path: Path, name: str
+) -> list[Record]:
+    """Detections in COCO's result format, with the class name, the input file and its drawing added."""
     rows = zip(found["boxes"].tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True)
     return [
         {
-            "image_id": name,
-            "file": str(path),
-            "category_id": label,
-            "category": classes[label - 1],
+            "image_id": ids.images[path],
+            "category_id": ids.categories[label - 1],
             "bbox": [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)],
-            "score": round(score, 4),
+            "score": round(score, 5),
+            "category": classes[label - 1],
+            "file": str(path),
+            "drawing": name,
         }
         for (x1, y1, x2, y2), label, score in rows
     ]
@@ -111,7 +123,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 def _save_image(image: Image.Image, path: Path) -> None:
     content = io.BytesIO()
-    image.save(content, Image.registered_extensions()[path.suffix.lower()], quality=95)
+    image.save(content, FORMATS[path.suffix.lower()], quality=95)
     _write(path, content.getvalue())
 
 

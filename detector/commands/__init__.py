@@ -6,14 +6,19 @@ Results go to stdout; progress and notes go to stderr.
 import sys
 
 from detector.data import Dataset
+from detector.text import printable, printable_lines
+
+MAX_NOTES = 20
 
 
 def say(text: str) -> None:
     """Tell the user something that is not a result."""
-    print(text, file=sys.stderr)
+    print(printable_lines(text), file=sys.stderr)
 
 
 def say_notes(dataset: Dataset) -> None:
-    """Tell the user what was skipped or changed while reading a split."""
-    for note in dataset.notes:
-        say(note)
+    """Tell the user how a split was chosen, and what was skipped or changed while reading it."""
+    for note in dataset.notes[:MAX_NOTES]:
+        say(printable(note))
+    if len(dataset.notes) > MAX_NOTES:
+        say(f"and {len(dataset.notes) - MAX_NOTES} more, which `rcnn inspect` lists")

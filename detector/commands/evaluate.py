@@ -1,22 +1,42 @@
 """`rcnn eval`."""
 
 import json
+import tempfile
 from argparse import Namespace
-from dataclasses import asdict
+from pathlib import Path
 
 from detector.commands import say, say_notes
-from detector.data import read_split
+from detector.data import Dataset, read_split
 from detector.devices import pick_device
+from detector.errors import DetectorError
 from detector.evaluate import evaluate
 from detector.model_file import load_model
+from detector.text import counted
 
 
 def run(args: Namespace) -> None:
-    """Print AP per class and the mean."""
+    """Print AP per class and the means."""
     model = load_model(args.model, pick_device(args.device))
     dataset = read_split(args.data, args.split)
     say_notes(dataset)
+    if args.plot:
+        _check_plot(args.plot, dataset)
+    say(f"scoring on '{dataset.split}', {counted(len(dataset.samples), 'image')}")
     if unknown := [name for name in dataset.classes if name not in model.config.classes]:
         say(f"the model was not trained on these classes, which score 0: {', '.join(unknown)}")
     result = evaluate(model, dataset)
-    print(json.dumps({"split": args.split, **asdict(result)}, indent=2) if args.json else result.table())
+    figures = {"split": dataset.split, "held_out": dataset.held_out, **result.figures()}
+    print(json.dumps(figures, indent=2) if args.json else result.table())
+    if args.plot:
+        from detector.precision_plot import plot_curves
+
+        plot_curves(result.curves, f"{dataset.split}: mAP50 {result.map50:.3f}", args.plot)
+        say(f"wrote {args.plot}")
+
+
+def _check_plot(path: Path, dataset: Dataset) -> None:
+    """Fail before the scoring, not after it."""
+    if path.is_dir() or (path.exists() and any(path.samefile(sample.path) for sample in dataset.samples)):
+        raise DetectorError(f"{path}: the plot would overwrite this; choose another --plot file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=path.parent).close()

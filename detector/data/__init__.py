@@ -1,22 +1,86 @@
-"""Labelled images, read from a folder."""
+"""Labelled images from PASCAL VOC, COCO and YOLO files. Nothing here imports torch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from detector.data.types import Dataset, Sample
-from detector.data.voc import ALL, list_splits, read_list, read_voc
+from detector.data.formats import open_source
+from detector.data.samples import read_samples
+from detector.data.splits import Splits
+from detector.data.types import Dataset, Entry, Sample, Source
+from detector.errors import DetectorError
+from detector.text import counted
 
-__all__ = ["Dataset", "Sample", "read_split", "read_training_data"]
+__all__ = ["Dataset", "Sample", "open_splits", "read_split", "read_training_data"]
+
+MAX_REPORTED = 20
 
 
-def read_split(root: Path, split: str) -> Dataset:
-    """Read one split, and check each of its files."""
-    return replace(read_voc(root, split), split=split)
+def read_split(root: str | Path, split: str | None = None) -> Dataset:
+    """Read one split, by default the best held-out one. A broken file raises `DetectorError`."""
+    source, splits = open_splits(root)
+    name = splits.best_held_out() if split is None else splits.resolve(split)
+    overlap = splits.overlap_notes(name)
+    notes = [*splits.notes, *overlap, *_left_out(source)]
+    dataset = _read(splits.entries(name), name, notes, source.all_notes())
+    return replace(dataset, held_out=not overlap)
 
 
-def read_training_data(root: Path, split: str | None = None) -> tuple[Dataset, Dataset | None]:
-    """The split to train on, and the `val` split if it is held out."""
-    splits = list_splits(root)
-    split = split or next((n for n in ("train", "trainval") if n in splits), "train" if splits else ALL)
-    held_out = split == "train" and "val" in splits and bool(read_list(root, "val"))
-    return read_split(root, split), read_split(root, "val") if held_out else None
+def read_training_data(root: str | Path, split: str | None = None) -> tuple[Dataset, Dataset | None]:
+    """The split to train on, and the images of the `val` split that it lacks, if there are any."""
+    source, splits = open_splits(root)
+    name = splits.training if split is None else splits.resolve(split)
+    if name is None:
+        given = sorted(splits.given)
+        raise DetectorError(
+            f"{root}: has only {' and '.join(given)} and no train split; to train, pass --split {given[-1]}"
+        )
+    val = "holdout" if "holdout" in splits.given else "val"
+    held_out = splits.unseen(val, name) if val in splits.given else []
+    notes = [*splits.notes, *_left_out(source)]
+    if val in splits.given and (seen := len(splits.given[val]) - len(held_out)):
+        notes.append(f"'{val}' shares {counted(seen, 'image')} with '{name}'; those are not used to validate")
+    datasets, errors = [], []
+    for entries, title, first, last in (
+        (splits.entries(name), name, notes, source.all_notes()),
+        (held_out, val, [], []),
+    ):
+        try:
+            datasets.append(_read(entries, title, first, last))
+        except DetectorError as error:
+            errors.append(str(error))
+    if errors:
+        raise DetectorError("\n".join(errors))
+    return datasets[0], replace(datasets[1], held_out=True) if held_out else None
+
+
+def open_splits(root: str | Path) -> tuple[Source, Splits]:
+    """Find a data set's files and its splits, without opening any image."""
+    source = open_source(Path(root))
+    # Whoever names a val file means all of it.
+    return source, Splits(source, divide_val=Path(root).is_dir())
+
+
+def _left_out(source: Source) -> list[str]:
+    count = len(source.unannotated)
+    return [f"skipped {counted(count, 'image')} with no annotation"] if count else []
+
+
+def _read(entries: Sequence[Entry], name: str, first: Sequence[str], last: Sequence[str]) -> Dataset:
+    reading = read_samples(entries, f"reading {name}")
+    if errors := reading.errors:
+        more = len(errors) - MAX_REPORTED
+        heading = f"cannot read {len(errors)} of the {counted(len(entries), 'image')} of split '{name}':"
+        ending = [f"and {more} more, which `rcnn inspect` lists"] if more > 0 else []
+        raise DetectorError("\n  ".join([heading, *errors[:MAX_REPORTED], *ending]))
+    counts = [f"skipped {counted(len(reading.skipped), 'empty box')} in '{name}'"] if reading.skipped else []
+    notes = [*first, *counts, *reading.skipped, *reading.notes, *last]
+    return Dataset(reading.samples, notes, name, _category_ids(entries))
+
+
+def _category_ids(entries: Sequence[Entry]) -> dict[str, int]:
+    """The ids of the split's COCO files, unless those files disagree."""
+    mappings = {id(entry.category_ids): entry.category_ids for entry in entries}
+    pairs = {pair for mapping in mappings.values() if mapping for pair in mapping.items()}
+    ids = dict(sorted(pairs))
+    return ids if len(pairs) == len(ids) == len(set(ids.values())) else {}

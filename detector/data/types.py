@@ -1,11 +1,14 @@
 """Labelled images, whatever format they were read from. Only annotations are held in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
+
+from detector.errors import DetectorError
 
 
 @dataclass(frozen=True)
@@ -16,17 +19,20 @@ class Sample:
     size: tuple[int, int]  # height, width
     boxes: NDArray[np.float32]  # [M, 4]
     names: tuple[str, ...]  # [M]
-    ignored: NDArray[np.bool_]  # [M], such as VOC's difficult objects
+    ignored: NDArray[np.bool_]  # [M], VOC's difficult objects and COCO's crowds
+    crowd: NDArray[np.bool_] | None = None  # [M], the ignored boxes that are crowds
+    areas: NDArray[np.float32] | None = None  # [M], COCO's mask areas; NaN where there is none
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """One split, and a note on each thing that was skipped or changed while reading it."""
+    """One split, and notes on how it was chosen and on each thing that was skipped or changed."""
 
     samples: Sequence[Sample]
     notes: Sequence[str] = ()
     split: str = "all"
     category_ids: Mapping[str, int] = field(default_factory=dict)  # by class name; empty unless COCO
+    held_out: bool = False  # whether it shares no image with the split that is trained on
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -37,3 +43,72 @@ class Dataset:
     def has_objects(self) -> bool:
         """Whether any box is left once the ignored ones are set aside."""
         return not all(sample.ignored.all() for sample in self.samples)
+
+
+class Label(NamedTuple):
+    """An object as its annotation file gives it."""
+
+    name: str
+    box: tuple[float, float, float, float]  # x1, y1, x2, y2
+    difficult: bool = False
+    crowd: bool = False
+    area: float | None = None
+
+
+class Labels(NamedTuple):
+    """An image's objects, before they are checked against the image."""
+
+    origin: str  # where they are written, for messages
+    objects: Sequence[Label]
+    size: tuple[float, float] | None = None  # the width and height that the file declares
+    relative: bool = False  # whether boxes are shares of the image's sides
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An image that has been found but not opened. `read` raises `DetectorError` if its labels are broken."""
+
+    path: Path
+    read: Callable[[], Labels]
+    category_ids: Mapping[str, int] | None = None
+
+    @staticmethod
+    def broken(path: Path, reason: str) -> "Entry":
+        """A fault, which stops only the work that needs this entry's split."""
+
+        def fail() -> NoReturn:
+            raise DetectorError(f"{path}: {reason}")
+
+        return Entry(path, fail)
+
+
+@dataclass
+class Source:
+    """All that a format's reader found."""
+
+    format: str
+    splits: dict[str, list[Entry]] = field(default_factory=dict)
+    unsplit: list[Entry] = field(default_factory=list)  # may repeat those in `splits`
+    unannotated: list[Path] = field(default_factory=list)  # images that are left out
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, split: str | None, entries: Sequence[Entry]) -> None:
+        """Put entries in a split, or in none."""
+        if entries:
+            (self.splits.setdefault(split, []) if split else self.unsplit).extend(entries)
+
+    def all_notes(self) -> list[str]:
+        """`notes`, and one for each image that is left out."""
+        return self.notes + [f"{path}: skipped, as no split has labels for it" for path in self.unannotated]
+
+    def entries(self) -> list[Entry]:
+        """Each image once."""
+        return distinct([entry for group in (*self.splits.values(), self.unsplit) for entry in group])
+
+
+def distinct(entries: Sequence[Entry]) -> list[Entry]:
+    """The first entry of each image."""
+    first: dict[Path, Entry] = {}
+    for entry in entries:
+        first.setdefault(entry.path, entry)
+    return list(first.values())

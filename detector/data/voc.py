@@ -1,171 +1,151 @@
-"""PASCAL VOC folders: `Annotations/`, `JPEGImages/` and the lists in `ImageSets/Main/`."""
+"""PASCAL VOC: one XML file for each image, in `Annotations/`, beside the image or in a folder near it."""
 
+import codecs
 import math
-import unicodedata
+import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from xml.etree import ElementTree
-from xml.etree.ElementTree import Element
+from typing import NoReturn
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import ExifTags, Image
-from tqdm import tqdm
-
-from detector.data.types import Dataset, Sample
+from detector.data.files import MAX_LABEL_BYTES, flag, head, number, read_bytes, with_suffix, written_path
+from detector.data.names import read_lists, split_of_folder
+from detector.data.pairing import ImageIndex, best_matches, key
+from detector.data.types import Entry, Label, Labels, Source
 from detector.errors import DetectorError
-from detector.images import SUFFIXES, read_image
+from detector.images import SUFFIXES
+from detector.text import clean, fold
 
-ALL = "all"  # the split of every annotation file, which needs no list
-MAX_REPORTED = 20
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
-FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
-
-Index = dict[str, list[Path]]
+MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")
 
 
-def list_splits(root: Path) -> list[str]:
-    """The names of the folder's image lists."""
-    return sorted(path.stem for path in (root / "ImageSets" / "Main").glob("[!.]*.txt"))
+def is_voc(path: Path) -> bool:
+    """Whether an XML file starts as an annotation does."""
+    return bool(re.search(rb"<annotation[\s>/]", head(path), re.IGNORECASE))
 
 
-def read_voc(root: Path, split: str) -> Dataset:
-    """Read one split. Every image is decoded once, so that all broken files are named before work starts."""
-    if not root.is_dir():
-        raise DetectorError(f"{root}: no such folder")
-    annotations = _index(root / "Annotations", (".xml",))
-    images = _index(root / "JPEGImages", SUFFIXES)
-    samples: list[Sample] = []
-    notes: list[str] = []
-    errors: list[str] = []
-    if split == ALL and ALL not in list_splits(root):
-        names = sorted(annotations)
-        notes += [
-            f"{images[name][0]}: skipped, as it has no annotation file"
-            for name in sorted(images.keys() - names)
-        ]
-    else:
-        names = read_list(root, split)
-    for name in tqdm(names, desc=f"reading {split}", unit="image", leave=False, delay=1):
-        try:
-            if name not in annotations:
-                raise DetectorError(f"{root / 'Annotations' / name}.xml: no such file")
-            samples.append(_read_sample(annotations[name][0], images.get(name, []), notes))
-        except DetectorError as error:
-            errors.append(str(error))
-    if errors:
-        more = [f"and {len(errors) - MAX_REPORTED} more"] if len(errors) > MAX_REPORTED else []
-        heading = f"cannot read {len(errors)} of the {len(names)} images of split '{split}':"
-        raise DetectorError("\n  ".join([heading, *errors[:MAX_REPORTED], *more]))
-    if not samples:
-        raise DetectorError(f"{root}: split '{split}' has no images")
-    return Dataset(samples, notes)
+def read_voc(root: Path, files: Sequence[Path]) -> Source:
+    """Pair the XML files under `root` with their images, and split them by lists or else by folders."""
+    source = Source("PASCAL VOC")
+    index = ImageIndex(root, (p for p in with_suffix(files, *SUFFIXES) if p.parent.name not in MASK_FOLDERS))
+    entries = _pair(root, with_suffix(files, ".xml"), index, source)
+    paired = {entry.path for entry in entries.values()}
+    source.unannotated = [path for path in index.images if path not in paired]
+
+    by_key = defaultdict(list)
+    for path in entries:
+        by_key[key(path)].append(path)
+    lists = read_lists(files, root)
+    for split, list_file, lines in lists:
+        sets = (folder.parent for folder in list_file.parents if folder.name.lower() == "imagesets")
+        base = next(sets, root)
+        for line in lines:
+            # A line may go on with a second path, or with a class's 1 or -1.
+            name = written_path(line if key(written_path(line)) in by_key else line.split()[0])
+            found = best_matches(name, [p for p in by_key.get(key(name), []) if p.is_relative_to(base)])
+            missing = base / "Annotations" / f"{written_path(line)}.xml"
+            broken = (
+                [] if found else [Entry.broken(missing, f"no such file, though {list_file.name} lists it")]
+            )
+            source.add(split, [entries[path] for path in found] or broken)
+    for path, entry in entries.items():
+        folder_split = split_of_folder(path.parent, root) or split_of_folder(entry.path.parent, root)
+        source.add(None if lists else folder_split, [entry])
+    return source
 
 
-def _clean(text: str | None) -> str:
-    """Text without stray spaces, and with accents in one form: macOS stores file names in another."""
-    return unicodedata.normalize("NFC", text or "").strip()
+def _pair(root: Path, annotations: Sequence[Path], index: ImageIndex, source: Source) -> dict[Path, Entry]:
+    """The entry of each XML file. Its own name finds the image, as `<filename>` is so often wrong."""
+    folders = defaultdict(list)
+    for path in annotations:
+        folders[path.parent].append(path)
+    matches: dict[Path, list[Path]] = {}
+    for folder, paths in folders.items():
+        matches.update(zip(paths, index.find(paths, folder, split_of_folder(folder, root)), strict=True))
+    taken = {images[0] for images in matches.values() if len(images) == 1}
+
+    entries: dict[Path, Entry] = {}
+    owners: dict[Path, Path] = {}
+    # Where a copy of the annotations lies about, the standard folder counts.
+    for path in sorted(matches, key=lambda path: not _is_standard(path)):
+        images = matches[path]
+        if not images and not _is_standard(path) and not is_voc(path):
+            source.notes.append(f"{path}: skipped, as it is not a VOC annotation")
+            continue
+        if len(images) != 1:
+            name = written_path(_declared_name(path))
+            named = images or index.find([name], path.parent, split_of_folder(path.parent, root))[0]
+            images = [p for p in named if fold(p.name) == fold(name.name) and p not in taken] or images
+        if len(images) != 1:
+            found = " and ".join(map(str, images)) or "none"
+            entries[path] = Entry.broken(path, f"needs one image named {path.stem}, found {found}")
+        elif (owner := owners.setdefault(images[0], path)) == path:
+            entries[path] = Entry(images[0], partial(read_labels, path))
+        elif _is_standard(owner) and not _is_standard(path):
+            source.notes.append(f"{path}: skipped, as {owner} labels the same image")
+        else:
+            entries[owner] = Entry.broken(images[0], f"both {owner} and {path} label it; keep one")
+    return entries
 
 
-def _index(folder: Path, suffixes: Iterable[str]) -> Index:
-    """The files under `folder` by their relative name without its suffix."""
-    if not folder.is_dir():
-        raise DetectorError(f"{folder.parent}: not a PASCAL VOC folder, as it has no {folder.name} folder")
-    index: Index = defaultdict(list)
-    for path in sorted(folder.rglob("[!.]*")):
-        relative = path.relative_to(folder)
-        if path.suffix.lower() in suffixes and not any(part.startswith(".") for part in relative.parts):
-            index[_clean(relative.with_suffix("").as_posix())].append(path)
-    return dict(index)
+def _is_standard(path: Path) -> bool:
+    return any(part.lower() == "annotations" for part in path.parent.parts[-2:])
 
 
-def read_list(root: Path, split: str) -> list[str]:
-    """The distinct names in an image list, without any file suffix."""
-    path = root / "ImageSets" / "Main" / f"{split}.txt"
-    if not path.is_file():
-        raise DetectorError(f"{path}: no such list; the splits are {', '.join([*list_splits(root), ALL])}")
+def _declared_name(path: Path) -> str:
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise DetectorError(f"{path}: not UTF-8 text; save it as UTF-8") from error
-    names = [name for name in map(_clean, lines) if name]
-    suffixes = (*SUFFIXES, ".xml")
-    return list(dict.fromkeys(n.rpartition(".")[0] if n.lower().endswith(suffixes) else n for n in names))
+        return clean(_parse(path).findtext("filename"))
+    except DetectorError:
+        return ""
 
 
-def _read_sample(path: Path, images: list[Path], notes: list[str]) -> Sample:
-    try:
-        root = ElementTree.fromstring(path.read_bytes())
-    except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
-        raise DetectorError(f"{path}: cannot read the XML: {error}") from error
-    if root.tag.lower() != "annotation":
+def read_labels(path: Path) -> Labels:
+    """The objects in one XML file."""
+    root = _parse(path)
+    if root.tag != "annotation":
         raise DetectorError(f"{path}: not a VOC annotation, as it starts with <{root.tag}>")
-    if len(images) > 1:
-        images = [image for image in images if image.name == _clean(root.findtext("filename"))] or images
-    if len(images) != 1:
-        found = " and ".join(image.name for image in images) or "none"
-        raise DetectorError(f"{path}: needs one image named {path.stem} in JPEGImages, found {found}")
-    width, height = read_image(images[0]).size
-
-    objects = [_read_object(path, number, item) for number, item in enumerate(root.findall("object"), 1)]
-    boxes = np.array([box for _, box, _ in objects], np.float32).reshape(-1, 4)
-    if turn := _turn_of_boxes(root, images[0], boxes, (width, height)):
-        boxes = _turn_upright(boxes, turn, (width, height))
-        notes.append(
-            f"{path}: <size> is that of the image before its EXIF rotation, so its boxes were turned"
-        )
-    clipped = boxes.clip(0, np.array([width, height] * 2, np.float32))
-    usable = (clipped[:, 2:] > clipped[:, :2]).all(axis=1)
-    for i in np.flatnonzero(~usable):
-        name, box, _ = objects[i]
-        corners = ", ".join(f"{value:g}" for value in box)
-        notes.append(f"{path}: skipped the {name} box ({corners}), which has no area in the image")
-    kept = [objects[i] for i in np.flatnonzero(usable)]
-    names = tuple(name for name, _, _ in kept)
-    return Sample(images[0], (height, width), clipped[usable], names, np.array([d for *_, d in kept], bool))
+    objects = [_label(f"{path}: object {i}", item) for i, item in enumerate(_objects(root), 1)]
+    return Labels(
+        str(path), objects, (number(root.findtext("size/width")), number(root.findtext("size/height")))
+    )
 
 
-def _read_object(path: Path, number: int, item: Element) -> tuple[str, list[float], bool]:
-    """An object's class name, box and `difficult` flag."""
-    name = _clean(item.findtext("name"))
-    if not name:
-        raise DetectorError(f"{path}: object {number} has no <name>")
-    box = [_number(item.findtext(f"bndbox/{corner}")) for corner in CORNERS]
-    for corner, value in zip(CORNERS, box, strict=True):
-        if not math.isfinite(value):
-            text = _clean(item.findtext(f"bndbox/{corner}"))
-            raise DetectorError(f"{path}: object {number} needs a number in <{corner}>, got {text!r}")
-    difficult = _clean(item.findtext("difficult")).lower()
-    if difficult not in FLAGS:
-        raise DetectorError(f"{path}: object {number} needs 0 or 1 in <difficult>, got {difficult!r}")
-    # Some tools write the corners in the order in which the box was dragged.
-    (x1, x2), (y1, y2) = sorted(box[0::2]), sorted(box[1::2])
-    return name, [x1, y1, x2, y2], FLAGS[difficult]
+def _objects(root: Element) -> list[Element]:
+    return root.findall("object") + root.findall("objects/object")
 
 
-def _number(text: str | None) -> float:
+def _parse(path: Path) -> Element:
+    def refuse(*_: object) -> NoReturn:
+        raise ValueError("it declares entities, which can expand without bound")
+
+    builder, parser = TreeBuilder(), expat.ParserCreate()
+    parser.buffer_text = True
+    parser.StartElementHandler = lambda tag, _: builder.start(tag.lower(), {})
+    parser.EndElementHandler = lambda tag: builder.end(tag.lower())
+    parser.CharacterDataHandler = builder.data
+    parser.EntityDeclHandler = refuse
     try:
-        return float(text or "")
-    except ValueError:
-        return math.nan
+        parser.Parse(read_bytes(path, MAX_LABEL_BYTES).removeprefix(codecs.BOM_UTF8).lstrip(), True)
+    except (expat.ExpatError, ValueError, LookupError) as error:
+        hint = "; if it is not UTF-8, save it as UTF-8" if "invalid token" in str(error) else ""
+        raise DetectorError(f"{path}: cannot read the XML: {error}{hint}") from error
+    return builder.close()
 
 
-def _turn_of_boxes(root: Element, image: Path, boxes: NDArray[np.float32], size: tuple[int, int]) -> int:
-    """The EXIF orientation (5 to 8) of an image that was labelled without its quarter turn, else 0."""
-    declared = _number(root.findtext("size/width")), _number(root.findtext("size/height"))
-    if declared == size or declared != size[::-1] or (boxes[:, 2:] > np.add(declared, 1)).any():
-        return 0
-    with Image.open(image) as stored:
-        orientation = stored.getexif().get(ExifTags.Base.Orientation)
-    return orientation if orientation in (5, 6, 7, 8) else 0
-
-
-def _turn_upright(boxes: NDArray[np.float32], orientation: int, size: tuple[int, int]) -> NDArray[np.float32]:
-    """Carry boxes from the stored pixels to the upright image of `(width, height)`."""
-    boxes = boxes[:, [1, 0, 3, 2]]
-    if orientation in (6, 7):
-        boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
-    if orientation in (7, 8):
-        boxes[:, [1, 3]] = size[1] - boxes[:, [3, 1]]
-    return boxes
+def _label(where: str, item: Element) -> Label:
+    if not (name := clean(item.findtext("name"))):
+        raise DetectorError(f"{where} has no <name>")
+    texts = [clean(item.findtext(f"bndbox/{corner}")) for corner in CORNERS]
+    for corner, text in zip(CORNERS, texts, strict=True):
+        if math.isnan(number(text)):
+            raise DetectorError(f"{where} needs a number in <{corner}>, got {text[:40]!r}")
+    if (difficult := flag(text := clean(item.findtext("difficult")))) is None:
+        raise DetectorError(f"{where} needs 0 or 1 in <difficult>, got {text[:40]!r}")
+    # Some tools write the corners in the order in which the box was dragged.
+    (x1, x2), (y1, y2) = sorted(map(number, texts[0::2])), sorted(map(number, texts[1::2]))
+    return Label(sys.intern(name), (x1, y1, x2, y2), difficult)

@@ -1,17 +1,22 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from faster_coco_eval import COCO
 from PIL import Image
 
 from detector import demo
 from detector.data import read_split
+from detector.model_file import save_model
 from detector.report import output_names
+from detector.scenes import write_scenes
 from roiops import box_iou
 
 
@@ -32,7 +37,7 @@ def test_eval_matches_classes_by_name(rcnn, trained, scenes, tmp_path):
     _, out, err = rcnn("eval", trained, data, "--json")
     assert json.loads(out)["ap50"] == before | {"cross": None, "plus": 0}
     assert "which score 0: plus" in err
-    assert f"disc      {before['disc']:.3f}" in rcnn("eval", trained, data)[1]
+    assert re.search(rf"disc +{before['disc']:.3f}", rcnn("eval", trained, data)[1])
 
 
 def test_detect_draws_and_lists_the_objects(rcnn, trained, scenes, tmp_path):
@@ -41,7 +46,7 @@ def test_detect_draws_and_lists_the_objects(rcnn, trained, scenes, tmp_path):
     records = json.loads((tmp_path / "detections.json").read_text())
     right = 0
     for record in records:
-        (sample,) = (sample for sample in samples if sample.path.name == record["image_id"])
+        (sample,) = (sample for sample in samples if str(sample.path) == record["file"])
         x, y, width, height = record["bbox"]
         iou = box_iou(torch.tensor([[x, y, x + width, y + height]]), torch.from_numpy(sample.boxes))[0]
         right += bool(iou.max() > 0.5 and sample.names[iou.argmax()] == record["category"])
@@ -87,7 +92,7 @@ def test_mistakes_get_a_message(rcnn, trained, scenes, tmp_path):
     out = tmp_path / "out"
     for words, message in (
         (["train", tmp_path / "none", "--out", out], "none: no such folder"),
-        (["train", tmp_path, "--out", out], "not a PASCAL VOC folder"),
+        (["train", tmp_path, "--out", out], "found no PASCAL VOC XML"),
         (["eval", trained, scenes, "--split", "val", "--json"], "the splits are test, train, all"),
         (["eval", tmp_path / "none", scenes], "none: no such file"),
         (["eval", trained, scenes, "--device", "cuda:99"], "cannot use cuda:99"),
@@ -97,6 +102,90 @@ def test_mistakes_get_a_message(rcnn, trained, scenes, tmp_path):
         assert (status, printed) == (1, "")
         assert message in err
     assert list(out.iterdir()) == []
+
+
+@pytest.fixture
+def untrained(model, tmp_path):
+    model.config = replace(model.config, category_ids=(0, 7, 90), max_detections=30)
+    save_model(model, tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+def test_detect_gives_results_that_coco_loads(rcnn, untrained, tmp_path):
+    photos = tmp_path / "photos"
+    for name in ("a/0042.jpg", "b/7.PNG"):
+        (photos / name).parent.mkdir(parents=True)
+        Image.new("RGB", (40, 30), "red").save(photos / name)
+    (photos / "._7.png").write_text("litter")
+    truth = {
+        "images": [{"id": 5, "file_name": "a/0042.jpg"}, {"id": 9, "file_name": "7.png"}],
+        "categories": [{"id": 3, "name": "disc"}, {"id": 4, "name": "cross"}],
+        "annotations": [],
+    }
+    (tmp_path / "truth.json").write_text(json.dumps(truth))
+    results = photos / "found/detections.json"
+
+    def ids(*options):
+        assert rcnn("detect", untrained, photos, "--out", results.parent, "--min-score", 0, *options)[0] == 0
+        records = json.loads(results.read_text())
+        return {r["drawing"]: r["image_id"] for r in records}, {
+            r["category"]: r["category_id"] for r in records
+        }
+
+    images, categories = ids()
+    assert images == {"0042.jpg": 42, "7.PNG": 7}
+    assert categories.items() <= {"cross": 0, "disc": 7, "triangle": 90}.items()
+    images, categories = ids("--coco", tmp_path / "truth.json")
+    assert images == {"0042.jpg": 5, "7.PNG": 9}
+    assert categories.items() <= {"cross": 4, "disc": 3, "triangle": 7}.items()
+    assert set(COCO(truth).loadRes(str(results)).imgToAnns) == {5, 9}
+
+    Image.new("RGB", (40, 30)).save(photos / "c.png")
+    assert ids()[0] == {"0042.jpg": 1, "7.PNG": 2, "c.png": 3}
+    status, _, err = rcnn(
+        "detect", untrained, photos, "--out", results.parent, "--coco", tmp_path / "truth.json"
+    )
+    assert (status, "c.png: not listed" in err) == (1, True)
+
+
+def test_class_names_stay_text_and_training_images_are_called_so(rcnn, untrained, tmp_path):
+    data = tmp_path / "data"
+    (data / "train").mkdir(parents=True)
+    Image.new("RGB", (40, 30)).save(data / "train/a.png")
+    (data / "train/a.txt").write_text("0 .5 .5 .5 .5\n1 .5 .5 .5 .5")
+    (data / "classes.txt").write_text("_$\\oops$\n\x1b[2Jred")
+    status, out, err = rcnn("eval", untrained, data, "--plot", tmp_path / "plots/pr.svg")
+    assert status == 0
+    assert "'train' is not held out" in err
+    assert "_$\\oops$  0.000" in (tmp_path / "plots/pr.svg").read_text()
+    for text in (out, err, rcnn("inspect", data)[1]):
+        assert ("\x1b" in text, "\\x1b[2Jred" in text) == (False, True)
+    assert json.loads(rcnn("eval", untrained, data, "--json")[1])["held_out"] is False
+    assert "would overwrite" in rcnn("eval", untrained, data, "--plot", data / "train/a.png")[2]
+
+
+def test_inspect_counts_each_image_once_and_needs_no_torch(tmp_path):
+    write_scenes(tmp_path, {"train": 3, "test": 1})
+    shutil.copy(tmp_path / "ImageSets/Main/train.txt", tmp_path / "ImageSets/Main/trainval.txt")
+    (tmp_path / "ImageSets/Main/disc_train.txt").write_text("train_0000 -1\ntrain_0001  1")
+    item = "<object><name>{}</name><difficult>{}</difficult><bndbox>{}</bndbox></object>"
+    box = "<xmin>1</xmin><ymin>1</ymin><xmax>{}</xmax><ymax>9</ymax>"
+    objects = [item.format(n, d, box.format(x)) for n, d, x in (("a", 0, 999), ("b", 1, 9), ("c", 0, 1))]
+    for path in (tmp_path / "Annotations").iterdir():
+        path.write_text(f"<annotation>{''.join(objects)}</annotation>")
+    (tmp_path / "JPEGImages/train_0002.jpg").write_text("text")
+    script = "import sys, detector.cli as c; s = c.main(); sys.exit(9 if 'torch' in sys.modules else s)"
+    done = subprocess.run([sys.executable, "-c", script, "inspect", tmp_path, "--json"], capture_output=True)
+    summary = json.loads(done.stdout)
+    assert done.returncode == 1
+    assert (summary["images"], summary["boxes"], summary["ignored_boxes"]) == (3, {"a": 3}, {"b": 3})
+    assert (summary["empty_boxes"], summary["clipped_boxes"]) == (3, 3)
+    assert {name: one["images"] for name, one in summary["splits"].items()} == {
+        "test": 1,
+        "train": 2,
+        "trainval": 2,
+    }
+    assert summary["errors"] == [f"{tmp_path}/JPEGImages/train_0002.jpg: not an image in a known format"]
 
 
 def test_the_demo_runs_twice(tmp_path, capsys, monkeypatch):

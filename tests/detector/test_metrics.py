@@ -1,24 +1,28 @@
 import pytest
 import torch
 
-from detector.metrics import class_ap
+from detector.metrics import Tally
 
 A, B, C, FAR = [0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10], [90, 90, 99, 99]
+WIDE = [0, 0, 60, 10]
 
 
-def image(truth, found, ignored=()):
-    """`found` holds (box, score) pairs of class 1."""
-    detections = {
-        "boxes": torch.tensor([box for box, _ in found]).float().reshape(-1, 4),
-        "scores": torch.tensor([score for _, score in found]),
-        "labels": torch.ones(len(found), dtype=torch.int64),
-    }
-    target = {
-        "boxes": torch.tensor(truth).float().reshape(-1, 4),
-        "labels": torch.ones(len(truth), dtype=torch.int64),
-        "ignored": torch.tensor([box in ignored for box in truth], dtype=torch.bool),
-    }
-    return detections, target
+def image(truth, found, ignored=(), crowd=()):
+    """`found` holds (box, score) pairs."""
+    return (
+        torch.tensor([box for box, _ in found]).float().reshape(-1, 4),
+        torch.tensor([score for _, score in found]),
+        torch.tensor(truth).float().reshape(-1, 4),
+        torch.tensor([box in [*ignored, *crowd] for box in truth], dtype=torch.bool),
+        torch.tensor([box in crowd for box in truth], dtype=torch.bool),
+    )
+
+
+def curve(images):
+    tally = Tally()
+    for one in images:
+        tally.add(*one)
+    return tally.curve()
 
 
 CASES = {
@@ -35,15 +39,26 @@ CASES = {
     "difficult, found twice": ([image([A, B], [(B, 0.9), (B, 0.8), (A, 0.7)], ignored=[B])], 1),
     "difficult, missed": ([image([A, B], [(A, 0.7)], ignored=[B])], 1),
     "only difficult": ([image([A], [(A, 0.7)], ignored=[A])], None),
+    "within a crowd": ([image([A, WIDE], [(B, 0.9), (C, 0.8), (A, 0.7)], crowd=[WIDE])], 1),
+    "outside a crowd": ([image([A, WIDE], [(FAR, 0.9), (A, 0.7)], crowd=[WIDE])], 1 / 2),
+    "an object in a crowd": ([image([[0, 0, 40, 10], WIDE], [(WIDE, 0.9)], crowd=[WIDE])], 1),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_worked_examples(name):
     images, expected = CASES[name]
-    assert class_ap(*zip(*images, strict=True), label=1) == pytest.approx(expected)
+    assert (curve(images) and curve(images).all_point()) == pytest.approx(expected)
 
 
-def test_the_right_box_with_the_wrong_class_finds_nothing():
-    found, target = image([A], [(A, 0.9)])
-    assert class_ap([found | {"labels": torch.tensor([2])}], [target], label=1) == 0
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("perfect", 1), ("nothing found", 0), ("half found", 6 / 11), ("envelope", 8.2 / 11)],
+)
+def test_eleven_points(name, expected):
+    assert curve(CASES[name][0]).eleven_point() == pytest.approx(expected)
+
+
+def test_a_recall_of_exactly_three_tenths_reaches_that_point():
+    truth = [[20 * i, 0, 20 * i + 10, 10] for i in range(10)]
+    assert curve([image(truth, [(box, 0.9) for box in truth[:3]])]).eleven_point() == pytest.approx(4 / 11)

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -44,7 +46,8 @@ def test_files_as_people_save_them(root):
     full, empty = dataset.samples
     assert full.boxes.tolist() == [[1.5, 2, 30.25, 20], [50, 0, 60, 40]]
     assert (full.names, full.ignored.tolist(), full.size) == (("chat noir", "été"), [False, True], (40, 60))
-    assert (empty.boxes.shape, dataset.classes, dataset.notes) == ((0, 4), ("chat noir", "été"), [])
+    assert (empty.boxes.shape, dataset.classes) == ((0, 4), ("chat noir", "été"))
+    assert dataset.notes[0] == "the split 'unlisted' has 1 image in no other"
 
 
 def test_what_is_skipped_is_named(root):
@@ -53,7 +56,8 @@ def test_what_is_skipped_is_named(root):
     (root / "Annotations/._a.xml").write_bytes(b"\0\5")
     dataset = read_split(root, "all")
     assert dataset.classes == ("cell",)
-    bare, dot, off = dataset.notes
+    *_, images, boxes, dot, off, bare = dataset.notes
+    assert (images, boxes) == ("skipped 1 image with no annotation", "skipped 2 empty boxes in 'all'")
     assert "bare.jpg: skipped" in bare
     assert "a.xml: skipped the dot box (5, 5, 5, 5)" in dot
     assert "a.xml: skipped the off box" in off
@@ -86,21 +90,80 @@ def test_every_broken_file_is_named_at_once(root):
         "other.xml: not a VOC annotation",
         "lost.xml: needs one image",
         "short.jpg: cannot read the image",
-        "found twice.jpg and twice.png",
+        "twice.jpg and ",
         "gone.xml: no such file",
     ):
         assert part in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("xml", "image"),
+    [
+        ("", ""),
+        ("boxes", "pics"),
+        ("", "images"),
+        ("labels", ""),
+        ("VOCdevkit/VOC2007/Annotations", "VOCdevkit/VOC2007/JPEGImages"),
+    ],
+)
+def test_layouts(tmp_path, xml, image):
+    for folder in (xml, image, "__MACOSX", "SegmentationClass"):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    text = annotation(("a", (1, 2, 9, 8)))
+    (tmp_path / xml / "x.xml").write_text(f"\n<?xml version='1.0'?>{text}")
+    (tmp_path / xml / "renamed.xml").write_text(annotation(extra="<filename>C:\\y.png</filename>"))
+    (tmp_path / "__MACOSX/x.xml").write_text("litter")
+    for path in (f"{image}/X.JPG", f"{image}/y.png", "SegmentationClass/x.png"):
+        Image.new("RGB", (60, 40)).save(tmp_path / path.lstrip("/"))
+    found = {sample.path: sample.boxes.tolist() for sample in read_split(tmp_path, "all").samples}
+    assert found == {tmp_path / image / "X.JPG": [[1, 2, 9, 8]], tmp_path / image / "y.png": []}
+
+
+@pytest.mark.parametrize("layout", ["{split}/{file}", "{split}/{kind}/{file}", "{kind}/{split}/{file}"])
+def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(tmp_path, layout):
+    for split, width in (("train", 30), ("valid", 50)):
+        xml, image = (
+            tmp_path / layout.format(split=split, kind=kind, file=file)
+            for kind, file in (("xml", "1.xml"), ("img", "1.png"))
+        )
+        for path in (xml, image):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        xml.write_text(annotation((split, (1, 2, 9, 8))))
+        Image.new("RGB", (width, 40)).save(image)
+    assert [(s.names, s.size) for s in read_split(tmp_path, "val").samples] == [(("valid",), (40, 50))]
+    image.unlink()
+    with pytest.raises(DetectorError, match=r"1\.xml: needs one image"):
+        read_split(tmp_path, "val")
+    assert [(s.names, s.size) for s in read_split(tmp_path, "train").samples] == [(("train",), (40, 30))]
+
+
+def test_limits_are_refused_before_the_work(root):
+    laughs = "".join(f'<!ENTITY e{i + 1} "{f"&e{i};" * 10}">' for i in range(9))
+    add(root, "bomb", f'<!DOCTYPE annotation [<!ENTITY e0 "ha">{laughs}]><annotation>&e9;</annotation>')
+    add(root, "long", annotation())
+    with (root / "Annotations/long.xml").open("ab") as file:
+        file.truncate(2**24 + 1)
+    for name, side in (("large", 13_000), ("huge", 60_000)):
+        add(root, name, annotation())
+        (root / f"JPEGImages/{name}.jpg").write_text(f"P6 {side} {side} 255 ")
+    with pytest.raises(DetectorError, match="4 of the 4") as caught, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        read_split(root, "all")
+    assert "bomb.xml: cannot read the XML: it declares entities" in str(caught.value)
+    assert "over the limit of 16 MiB" in str(caught.value)
+    assert str(caught.value).count("over the limit of 160 million pixels") == 2
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".tif", ".webp"])
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
 @pytest.mark.parametrize("labelled", ["upright", "stored"])
-def test_boxes_land_on_their_object_in_a_turned_photograph(root, orientation, labelled):
+def test_boxes_land_on_their_object_in_a_turned_photograph(root, orientation, labelled, suffix):
     stored = Image.new("RGB", (60, 40))
     stored.paste("white", (5, 10, 25, 18))
     exif = Image.Exif()
     exif[0x0112] = orientation
-    stored.save(root / "JPEGImages/a.png", exif=exif)
-    upright = read_image(root / "JPEGImages/a.png")
+    stored.save(root / f"JPEGImages/a{suffix}", exif=exif, **({} if suffix == ".tif" else {"quality": 100}))
+    upright = read_image(root / f"JPEGImages/a{suffix}").point(lambda value: 255 * (value > 128))
     assert upright.size == (40, 60)
     seen = upright if labelled == "upright" else stored
     size = f"<size><width>{seen.width}</width><height>{seen.height}</height></size>"

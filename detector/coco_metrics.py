@@ -1,0 +1,88 @@
+"""Average precision by the COCO protocol, from faster-coco-eval."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster  # type: ignore[import-untyped]
+from numpy.typing import NDArray
+from torch import Tensor
+
+from detector.data import Sample
+
+MAX_DETECTIONS = 100  # the protocol's limit for one class in one image
+# Indices into a class's precision, [IoU threshold, recall, range of areas].
+FIGURES: dict[str, Any] = {
+    "ap": np.s_[:, :, 0],
+    "ap50": np.s_[0, :, 0],
+    "ap75": np.s_[5, :, 0],
+    "ap_small": np.s_[:, :, 1],
+    "ap_medium": np.s_[:, :, 2],
+    "ap_large": np.s_[:, :, 3],
+}
+
+Figures = dict[str, float | None]
+
+
+class CocoTally:
+    """Detections packed in arrays. They become the library's records for one class at a time."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self.samples = samples
+        self._images: dict[str, array[int]] = defaultdict(lambda: array("i"))
+        self._rows: dict[str, array[float]] = defaultdict(lambda: array("f"))
+
+    def add(self, image: int, name: str, boxes: Tensor, scores: Tensor) -> None:
+        """Keep the detections of one class in `samples[image]`."""
+        best = scores.argsort(descending=True, stable=True)[:MAX_DETECTIONS]
+        for box, score in zip(boxes[best].tolist(), scores[best].tolist(), strict=True):
+            self._images[name].append(image)
+            self._rows[name].extend([*box, score])
+
+    def figures(self, name: str) -> Figures:
+        """One class's figures. None stands for no objects of that size."""
+        truth = [record for i, sample in enumerate(self.samples) for record in _truth(i, sample, name)]
+        if not truth:
+            return dict.fromkeys(FIGURES)
+        rows = np.array(self._rows[name], np.float32).reshape(-1, 5)
+        found = [
+            _record(image, row[:4]) | {"score": float(row[4])}
+            for image, row in zip(self._images[name], rows, strict=True)
+        ]
+        images = [{"id": image} for image in sorted({record["image_id"] for record in truth + found})]
+        scorer = COCOeval_faster(_indexed(images, truth), _indexed(images, found), "bbox")
+        scorer.params.maxDets = [MAX_DETECTIONS]
+        scorer.evaluate()
+        scorer.accumulate()
+        precision = np.asarray(scorer.eval["precision"])[:, :, 0, :, 0]
+        means = {key: float(precision[index].mean()) for key, index in FIGURES.items()}
+        return {key: None if mean < 0 else mean for key, mean in means.items()}
+
+
+def _truth(image: int, sample: Sample, name: str) -> list[dict[str, Any]]:
+    records = []
+    for i in (i for i, other in enumerate(sample.names) if other == name):
+        record = _record(image, sample.boxes[i])
+        if sample.crowd is not None and sample.crowd[i]:
+            record["iscrowd"] = 1
+        elif sample.ignored[i]:
+            # A box outside every range of areas is ignored but matched by IoU, as VOC's difficult ones are.
+            record["area"] = -1.0
+        elif sample.areas is not None and sample.areas[i] > 0:
+            record["area"] = float(sample.areas[i])
+        records.append(record)
+    return records
+
+
+def _record(image: int, box: NDArray[np.float32]) -> dict[str, Any]:
+    x1, y1, x2, y2 = box.tolist()
+    bbox = [x1, y1, x2 - x1, y2 - y1]
+    return {"image_id": image, "category_id": 1, "bbox": bbox, "area": bbox[2] * bbox[3], "iscrowd": 0}
+
+
+def _indexed(images: list[dict[str, int]], records: list[dict[str, Any]]) -> COCO:
+    for number, record in enumerate(records, 1):  # the library takes id 0 for no match
+        record["id"] = number
+    return COCO({"images": images, "annotations": records, "categories": [{"id": 1}]})

@@ -1,0 +1,92 @@
+"""Finding the image that an annotation means, where paths are stale and names repeat between folders."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from pathlib import Path, PurePath
+from typing import TypeVar
+
+from detector.data.files import stem
+from detector.data.names import split_of_folder
+from detector.text import fold
+
+P = TypeVar("P", bound=PurePath)
+
+USUAL_FOLDERS = ("jpegimages", "images")
+
+
+class ImageIndex:
+    """The images under a folder, by name."""
+
+    def __init__(self, root: Path, images: Iterable[Path]) -> None:
+        self._root, self.images = root, list(images)
+        self._by_stem: dict[str, list[Path]] = defaultdict(list)
+        self._by_folder: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
+        for path in self.images:
+            self._by_stem[key(path)].append(path)
+            self._by_folder[fold(path.parent.name)][key(path)].append(path)
+        self._splits = {folder: split_of_folder(folder, root) for folder in {p.parent for p in self.images}}
+
+    def has_folder(self, name: str) -> bool:
+        """Whether a folder of this name holds images."""
+        return fold(name) in self._by_folder
+
+    def split_of(self, image: Path) -> str | None:
+        """The split that an image's folder is named for."""
+        return self._splits[image.parent]
+
+    def find(self, names: Sequence[PurePath], near: Path, split: str | None) -> list[list[Path]]:
+        """The best matches for each of the names in one annotation file or folder, `near`.
+
+        A missing image must not be replaced by its namesake. So a match is in the folder that the name gives,
+        if there is such a folder; in no other split's folder, if `split` has its own; and under the
+        innermost folder around `near` that holds a match for any of the names.
+        """
+        has_own = split in self._splits.values() or split == split_of_folder(near, self._root)
+        others = (
+            {"train", "val", "test"} - {split} if has_own and split in ("train", "val", "test") else set()
+        )
+        found = [
+            [
+                path
+                for path in self._by_folder.get(fold(name.parent.name), self._by_stem).get(key(name), [])
+                if self.split_of(path) not in others or path.parent.name == name.parent.name
+            ]
+            for name in names
+        ]
+        folders = {path.parent for paths in found for path in paths}
+        nearness = {folder: _shared(folder.parts, near.parts) for folder in folders}
+        nearest = max(nearness.values(), default=0)
+        return [
+            best_matches(name, [path for path in paths if nearness[path.parent] == nearest], near)
+            for name, paths in zip(names, found, strict=True)
+        ]
+
+
+def key(path: PurePath) -> str:
+    """What an image's name shares with the name of its annotation."""
+    return fold(stem(path.name))
+
+
+def best_matches(name: PurePath, paths: Sequence[P], near: Path | None = None) -> list[P]:
+    """Those of the paths, all with the `key` of `name`, that agree with it most."""
+    if len(paths) < 2:
+        return list(paths)
+    ranks = [
+        (
+            _shared(map(fold, reversed(path.parent.parts)), map(fold, reversed(name.parent.parts))),
+            near is not None and path.parent == near / name.parent,
+            fold(path.name) == fold(name.name),
+            any(part.lower() in USUAL_FOLDERS for part in path.parent.parts[-2:]),
+            stem(path.name) == stem(name.name),
+            path.name == name.name,
+        )
+        for path in paths
+    ]
+    best = max(ranks)
+    return [path for path, rank in zip(paths, ranks, strict=True) if rank == best]
+
+
+def _shared(a: Iterable[str], b: Iterable[str]) -> int:
+    """The length of the common start."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))

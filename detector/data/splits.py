@@ -1,0 +1,101 @@
+"""Which images are trained on and which are held out."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+from detector.data.names import STANDARD, split_named
+from detector.data.pairing import key
+from detector.data.types import Entry, Source, distinct
+from detector.errors import DetectorError
+from detector.text import counted
+
+ALL = "all"
+HELD_OUT_SHARE = 0.2
+
+
+class Splits:
+    """The splits that a source gives, and those that had to be made. `notes` says which were."""
+
+    def __init__(self, source: Source, divide_val: bool = True) -> None:
+        self.given = given = {name: distinct(entries) for name, entries in source.splits.items()}
+        self.everything = source.entries()
+        self.notes: list[str] = []
+        placed = {entry.path for name in STANDARD for entry in given.get(name, [])}
+        rest = [entry for entry in self.everything if entry.path not in placed]
+        self._made = not placed
+        if not placed:
+            self._divide(rest, "val", "no split is given")
+        elif self.training:
+            if rest:
+                given["unlisted"] = rest
+                self.notes.append(f"the split 'unlisted' has {counted(len(rest), 'image')} in no other")
+        elif rest:
+            given["train"] = rest
+            self.notes.append(
+                f"no train split is given, so it is the {counted(len(rest), 'image')} in no other"
+            )
+        elif "val" in given and divide_val:
+            self._divide(given["val"], "holdout", "there is a val split but no train split")
+
+    @property
+    def training(self) -> str | None:
+        """The split that is trained on by default."""
+        return next((name for name in ("train", "trainval") if name in self.given), None)
+
+    def resolve(self, name: str) -> str:
+        """The split that a user means by `name`."""
+        if name in self.given or name == ALL:
+            return name
+        standard = split_named(name)
+        if standard in self.given:
+            return str(standard)
+        if standard == "test" and self._made and "val" in self.given:
+            return "val"
+        raise DetectorError(
+            f"there is no split {name!r}; the splits are {', '.join([*sorted(self.given), ALL])}"
+        )
+
+    def entries(self, name: str) -> list[Entry]:
+        """The images of a split."""
+        return self.given.get(name, self.everything)
+
+    def unseen(self, name: str, training: str | None) -> list[Entry]:
+        """The images of a split that are not in the split `training`."""
+        seen = {entry.path for entry in self.entries(training)} if training else set()
+        return [entry for entry in self.entries(name) if entry.path not in seen]
+
+    def best_held_out(self) -> str:
+        """The split to score on: one that shares no image with training, if there is any."""
+        names = [name for name in ("test", "holdout", "val", "unlisted") if name in self.given]
+        apart = (name for name in names if len(self.unseen(name, self.training)) == len(self.given[name]))
+        return next(apart, names[0] if names else self.training or ALL)
+
+    def overlap_notes(self, name: str) -> list[str]:
+        """A warning if a split has images that are trained on by default."""
+        total = len(self.entries(name))
+        if not (seen := total - len(self.unseen(name, self.training))):
+            return []
+        return [
+            f"'{name}' is not held out: {seen} of its {counted(total, 'image')} are training images "
+            f"(in '{self.training}'), on which a model scores too well"
+        ]
+
+    def _divide(self, entries: Sequence[Entry], held_out: str, reason: str) -> None:
+        draws = [_draw(entry) for entry in entries]
+        # A handful of images may all fall on one side. Then the lowest draw alone is held out.
+        low, high = min(draws), max(draws)
+        cut = HELD_OUT_SHARE if low <= HELD_OUT_SHARE < high else low if low < high else -1
+        self.given["train"] = [entry for entry, draw in zip(entries, draws, strict=True) if draw > cut]
+        if held := [entry for entry, draw in zip(entries, draws, strict=True) if draw <= cut]:
+            self.given[held_out] = held
+        self.notes.append(
+            f"{reason}, so a repeatable split was made from the images' names: "
+            f"{len(entries) - len(held)} in 'train' and {len(held)} in '{held_out}'"
+        )
+
+
+def _draw(entry: Entry) -> float:
+    """A number from 0 to 1 that depends on an image's name alone. Roboflow's copies of one image share it."""
+    name = re.sub(r"\.rf\.[0-9a-f]+$", "", key(entry.path))
+    return int.from_bytes(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:6], "big") / 2**48

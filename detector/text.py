@@ -1,0 +1,48 @@
+"""Users' text, such as class and file names, on its way in and out."""
+
+import re
+import unicodedata
+
+# Control characters, line and direction marks, and the stand-ins for bytes that are not UTF-8.
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def clean(text: str | None) -> str:
+    """Text without stray spaces, and with accents in one form: macOS stores file names in another."""
+    return unicodedata.normalize("NFC", text or "").strip()
+
+
+def fold(text: str) -> str:
+    """The same for every spelling of a file name that some file system takes as one."""
+    return clean(text).casefold()
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows and does not obey."""
+    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def printable_lines(text: str) -> str:
+    """`printable`, keeping the line breaks."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 box" or "2 boxes"."""
+    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('x') else 's'}"
+
+
+def table(rows: list[list[str]]) -> str:
+    """Rows as lines, with the first column to the left and the others to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        rest = (gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))
+        lines.append("  ".join([row[0] + gaps[0], *rest]).rstrip())
+    return "\n".join(lines)
+
+
+def _width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))

@@ -1,0 +1,127 @@
+import shutil
+
+import pytest
+from PIL import Image
+
+from detector.data import read_split, read_training_data
+from detector.errors import DetectorError
+
+ROW = "0 0.5 0.5 0.5 0.25"
+BOX = [20, 15, 60, 25]
+
+
+def add(root, image, label, text=ROW, **options):
+    (root / image).parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (80, 40)).save(root / image, **options)
+    if label:
+        (root / label).parent.mkdir(parents=True, exist_ok=True)
+        (root / label).write_bytes(text.encode())
+
+
+@pytest.fixture
+def root(tmp_path):
+    root = tmp_path / "pets"
+    for split in ("train", "valid"):
+        add(root, f"{split}/images/a.b.JPG", f"{split}/labels/a.b.txt")
+    (root / "data.yaml").write_text("train: train/images\nval: valid/images\nnames: [cat, dog]")
+    return root
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        "train: ../train/images\nval: ../valid/images\ntest: ../test/images",
+        "path: /gone/pets\ntrain: train/images\nval: valid/images\ntest:",
+        "path: ../datasets/pets\ntrain: [train/images]\nval:\n- valid/images/",
+        "train: C:\\Users\\me\\pets\\train\\images\nval: /content/pets/valid/images",
+        "train: train\nvalidation: valid",
+        "train: train.txt\nval: valid/images",
+        "nc: 1",
+    ],
+)
+@pytest.mark.parametrize("given", ["", "data.yaml"])
+def test_ways_to_name_the_splits(root, places, given):
+    if "train.txt" in places:
+        (root / "train.txt").write_text("./train/images/a.b.JPG\n\n/gone/train/images/a.b.JPG\n")
+    (root / "data.yaml").write_text(f"{places}\nnames: [cat]\ndownload: touch {root}/ran", "utf-8-sig")
+    for dataset, folder in zip(read_training_data(root / given), ("train", "valid"), strict=True):
+        (sample,) = dataset.samples
+        assert (sample.path, sample.boxes.tolist()) == (root / folder / "images/a.b.JPG", [BOX])
+    assert read_split(root / given).split == "val"
+    assert not (root / "ran").exists()
+
+
+@pytest.mark.parametrize("names", ["[no, 007, 1.10]", "{2: 1.10, 0: no, '1': 007}"])
+def test_rows_and_names(root, names):
+    (root / "data.yaml").write_text(f"train: train/images\nnames: {names}")
+    text = "\ufeff0\t0.5  0.5 0.5 0.25 \r\n\r\n1.0 .25 .375 .75 .375 .5 .625\r\n"
+    text += "2 0,5 0,5 0,5 0,25 0.9\r\n0 1 .5 .5 2"
+    add(root, "train/images/a.b.JPG", "train/labels/a.b.txt", text)
+    add(root, "train/images/bare.png", "train/labels/classes.txt", "cat")
+    (root / "train/labels/lost.txt").write_text(ROW)
+    dataset = read_split(root, "train")
+    full, bare = dataset.samples
+    assert (full.names, bare.names) == (("no", "007", "1.10", "no"), ())
+    assert full.boxes.tolist() == [BOX, BOX, BOX, [60, 0, 80, 40]]
+    notes = "\n".join(dataset.notes)
+    assert ("bare.png: has no label" in notes, "lost.txt" in notes, "classes.txt" in notes) == (
+        True,
+        True,
+        False,
+    )
+
+
+def test_keypoints_are_not_a_polygon_and_shares_are_of_the_upright_image(root):
+    (root / "data.yaml").write_text("train: train/images\nnames: [cat]\nkpt_shape: [2, 3]")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    add(root, "train/images/a.b.JPG", "train/labels/a.b.txt", f"{ROW} .1 .1 2 .9 .9 2", exif=exif)
+    assert read_split(root, "train").samples[0].boxes.tolist() == [[10, 30, 30, 50]]
+
+
+@pytest.mark.parametrize(
+    ("image", "label", "classes"),
+    [
+        ("a.png", "a.txt", "classes.txt"),
+        ("images/a.png", "labels/a.txt", "labels/classes.txt"),
+        ("obj_train_data/a.png", "obj_train_data/a.txt", "obj.names"),
+    ],
+)
+def test_exports_with_no_yaml(tmp_path, image, label, classes):
+    add(tmp_path, image, label)
+    (tmp_path / classes).write_text("big cat\n")
+    if classes == "obj.names":
+        (tmp_path / "train.txt").write_text(f"data/{image}")
+    (sample,) = read_training_data(tmp_path)[0].samples
+    assert (sample.names, sample.boxes.tolist()) == (("big cat",), [BOX])
+
+
+LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(30))
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("train/labels/a.b.txt", "0 40 20 40 10", "line 1 has 40, which looks like pixels"),
+        ("train/labels/a.b.txt", f"{ROW}\n2 .5 .5 .1 .1", "line 2 has class 2"),
+        ("train/labels/a.b.txt", "0 .5 .5 nan .1", "line 1 needs"),
+        ("train/labels/a.b.txt", "0 .5 .5", "line 1 needs"),
+        ("data.yaml", "train: train/images", "needs 'names'"),
+        ("data.yaml", "names: [a", "cannot read the YAML"),
+        ("data.yaml", "names:\n" + "- " * 5000, "cannot read the YAML"),
+        ("data.yaml", f"{LAUGHS}names: *a30", "needs a whole number and a name"),
+        ("data.yaml", f"{LAUGHS}names: [a]\ntrain: *a30", "must be a path"),
+        ("data.yaml", "names: [a]\n" + "#" * 2**20, "over the limit"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_faults_are_named(root, file, text, message):
+    (root / file).write_text(text)
+    with pytest.raises(DetectorError, match=f"{file}: .*{message}"):
+        read_training_data(root)
+
+
+def test_a_missing_labels_folder_is_not_a_split_of_backgrounds(root):
+    shutil.rmtree(root / "valid/labels")
+    with pytest.raises(DetectorError, match="valid/labels: no such folder"):
+        read_training_data(root)
