@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from detector.data.coco import is_coco, read_coco
-from detector.data.files import walk, with_suffix
+from detector.data.files import head, walk, with_suffix
 from detector.data.pairing import ImageIndex
 from detector.data.types import Source
 from detector.data.voc import is_voc, read_voc
@@ -58,9 +58,12 @@ def _open_folder(folder: Path) -> Source:
         if lists and not configs:
             formats.append((lists[0], partial(read_yolo_folder, root, min(lists, key=_depth))))
     if not formats:
-        raise DetectorError(
-            f"{folder}: found no PASCAL VOC XML, no COCO JSON, and no YOLO data.yaml or classes.txt"
-        )
+        heading = f"{folder}: found no PASCAL VOC XML, no COCO JSON, and no YOLO data.yaml or classes.txt"
+        passed = [
+            f"{path}: {'in none of these formats' if head(path).strip() else 'empty'}"
+            for path in with_suffix(own, ".xml", ".json", *YAML)[:10]
+        ]
+        raise DetectorError("\n  ".join([heading, *passed]))
     notes: list[str] = []
     while True:
         source = formats.pop(0)[1]()

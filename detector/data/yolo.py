@@ -34,9 +34,9 @@ def read_yolo(path: Path, files: Sequence[Path] = ()) -> Source:
     bases = [folder]
     for text in _texts(path, config, "path"):
         given = Path(os.path.normpath(folder / os.path.expanduser(written_path(text))))
-        bases = [given, folder, folder / given.name, folder.parent]
+        bases = [given, folder] if os.path.isdir(given) else [folder, folder / given.name, folder.parent]
     if not (keys := [name for name in config if split_named(name) and _texts(path, config, name)]):
-        return reader.read_folder(bases[0] if os.path.isdir(bases[0]) else folder)
+        return reader.read_folder(bases[0])
     for name in keys:
         split = split_named(name)
         for text in _texts(path, config, name):
@@ -71,6 +71,7 @@ class _Reader:
         self.texts: dict[Path, dict[str, Path]] = {}  # the text files of each folder that was looked in
         self.images: dict[Path, set[str]] = defaultdict(set)  # and the images that they may belong to
         self.backgrounds: set[Path] = set()
+        self.spellings: dict[Path, Path] = {}  # an image keeps one path, so that splits can be compared
 
     def read_folder(self, root: Path) -> Source:
         files = walk(root)
@@ -92,6 +93,7 @@ class _Reader:
         self.source.add(split, [Entry.broken(path, "no such image, though it is listed") for path in missing])
 
     def add(self, split: str | None, images: Sequence[Path]) -> None:
+        images = [self.spellings.setdefault(_place(image), image) for image in images]
         labels = [self._label_file(image) for image in images]
         if images and not any(labels) and not any(_label_folders(p)[0].is_dir() for p in images):
             reason = f"no such folder, so the images in {images[0].parent} have no labels"
@@ -110,8 +112,7 @@ class _Reader:
                 f"read {counted(len(self.backgrounds), 'image')} with no label file as background"
             )
             source.notes += [f"{path}: has no label file" for path in sorted(self.backgrounds)]
-        used = {os.path.abspath(entry.path) for entry in source.entries()}
-        source.unannotated = [p for p in with_suffix(files, *SUFFIXES) if os.path.abspath(p) not in used]
+        source.unannotated = [p for p in with_suffix(files, *SUFFIXES) if _place(p) not in self.spellings]
         source.notes += [
             f"{path}: skipped, as no split has an image of its name"
             for folder, texts in self.texts.items()
@@ -130,6 +131,10 @@ class _Reader:
                 exact = folder / f"{image.stem}.txt"
                 return exact if found != exact and exact.exists() else found
         return None
+
+
+def _place(image: Path) -> Path:
+    return image.parent.resolve() / image.name
 
 
 def _label_folders(image: Path) -> list[Path]:

@@ -143,6 +143,12 @@ def test_faults_are_named(tmp_path, images, annotation, message):
         read_split(tmp_path, "all")
 
 
+def test_an_empty_file_is_named(tmp_path):
+    (tmp_path / "result.json").touch()
+    with pytest.raises(DetectorError, match=r"result\.json: empty"):
+        read_split(tmp_path)
+
+
 @pytest.mark.parametrize("text", ['{"images": [{"id', "", "[" * 100_000], ids=["cut", "empty", "deep"])
 def test_a_broken_file_beside_a_sound_one_is_reported(tmp_path, text):
     photo(tmp_path / "a.jpg")

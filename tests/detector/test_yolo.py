@@ -96,6 +96,14 @@ def test_exports_with_no_yaml(tmp_path, image, label, classes):
     assert (sample.names, sample.boxes.tolist()) == (("big cat",), [BOX])
 
 
+def test_an_image_is_the_same_under_an_absolute_and_a_relative_path(root, monkeypatch):
+    monkeypatch.chdir(root)
+    (root / "val.txt").write_text(str(root / "train/images/a.b.JPG"))
+    (root / "data.yaml").write_text("train: train/images\nval: val.txt\nnames: [cat]")
+    assert read_training_data(".")[1] is None
+    assert not read_split(".", "val").held_out
+
+
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(30))
 
 
