@@ -11,7 +11,7 @@ from detector.model import RCNN, FasterRCNN, Losses
 from detector.targets import Target
 from detector.transforms import batch_images, size_of
 
-PARTS = {
+PARTS: dict[str, list[tuple[str, ...]]] = {
     "joint": [("trunk", "rpn", "head")],
     "fast": [("trunk", "head")],
     "alternating": [("trunk", "rpn"), ("trunk", "head"), ("rpn",), ("head",)],

@@ -91,7 +91,7 @@ class Trunk(nn.Module):
 def classifier_layers(name: str) -> dict[str, Tensor]:
     """A VGG's pretrained fc6 and fc7, under the head's names for them. timm keeps them as convolutions."""
     network: Any = timm.create_model(name, pretrained=True)
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for key, layer in (("fc6", network.pre_logits.fc1), ("fc7", network.pre_logits.fc2)):
         weights |= {f"{key}.weight": layer.weight.flatten(1), f"{key}.bias": layer.bias}
     return weights

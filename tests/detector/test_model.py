@@ -1,6 +1,13 @@
+import subprocess
+import sys
+from dataclasses import replace
+
 import pytest
 import torch
 
+import detector
+from detector import FasterRCNN, FastRCNN
+from detector.compress import compress
 from detector.data import read_split
 from detector.errors import DetectorError
 from detector.images import read_image, to_tensor
@@ -72,6 +79,98 @@ def test_bad_arguments_are_named(model, images, targets, message):
         model(images, targets)
 
 
+def test_anchors_that_cross_each_images_own_edge_give_no_loss(model):
+    outputs = []
+    model.rpn.register_forward_hook(lambda _, __, output: outputs.extend(output))
+    sizes = [(80, 120), (45, 50)]
+    targets = [TARGET | {"boxes": torch.tensor([[0.0, 0, 25, 25]])}] * 2
+    losses = model([torch.rand(3, *size) for size in sizes], targets, resize=False)
+    anchors, logits, deltas = outputs
+    to_logits, to_deltas = torch.autograd.grad(sum(losses.values()), [logits, deltas])
+    for i, (height, width) in enumerate(sizes):
+        inside = (anchors >= 0).all(dim=1) & (anchors[:, 2] <= width) & (anchors[:, 3] <= height)
+        assert to_logits[i, inside].any() and to_deltas[i, inside].any()
+        assert not to_logits[i, ~inside].any() and not to_deltas[i, ~inside].any()
+
+
+@torch.no_grad()
+def test_fast_rcnn_on_the_rpns_proposals_is_faster_rcnn(model):
+    fast = FastRCNN(replace(model.config, has_rpn=False)).eval()
+    assert fast.load_state_dict(model.state_dict(), strict=False).missing_keys == []
+    images = [torch.rand(3, 48, 64)]  # the model doubles this
+    (proposals,), _ = model.eval().propose(*model.features(images))
+    torch.testing.assert_close(fast(images, [proposals / 2]), model(images))
+    for none in (torch.zeros(0, 4), torch.tensor([[500, 500, 600, 600]])):
+        assert len(fast(images, [none])[0]["boxes"]) == 0
+    assert set(fast.train()(images, [proposals / 2], [TARGET])) == {"loss_classifier", "loss_box_reg"}
+    for bad in ([], [torch.zeros(3, 5)], [torch.full((1, 4), torch.nan)]):
+        with pytest.raises(ValueError, match="proposals"):
+            fast(images, bad, [TARGET])
+
+
+@pytest.mark.parametrize(("pooler", "sees_shift"), [("max", False), ("align", True)])
+@torch.no_grad()
+def test_only_roi_align_sees_a_shift_within_a_cell(model, pooler, sees_shift):
+    model = FasterRCNN(replace(model.config, pooler=pooler)).eval()
+    features, sizes = model.features([torch.rand(3, 96, 96)])
+    a, b = (model.detect(features, [torch.tensor([[16.0, 16, 64, 64]]) + d], sizes)[0] for d in (0, 4))
+    assert (b["boxes"] - a["boxes"]).mean().item() == pytest.approx(4 * sees_shift, abs=0.1)
+    assert torch.equal(a["scores"], b["scores"]) != sees_shift
+
+
+def test_boxes_and_losses_stay_float32_under_autocast(model):
+    images = [torch.rand(3, 80, 120)]
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = model(images, [TARGET])
+        features, sizes = model.features(images)
+        proposals, _ = model.propose(features, sizes)
+        (found,) = model.eval()(images)
+    assert features.dtype == torch.bfloat16
+    assert {value.dtype for value in [*losses.values(), *proposals, found["boxes"]]} == {torch.float32}
+    assert not torch.equal(proposals[0], proposals[0].bfloat16().float())
+
+
+@torch.no_grad()
+def test_compression_is_the_truncated_svd(model):
+    smaller = compress(model, (5, 3))
+    for name, rank in (("fc6", 5), ("fc7", 3)):
+        whole, (first, second) = getattr(model.head, name), getattr(smaller.head, name)
+        u, s, vt = torch.linalg.svd(whole.weight, full_matrices=False)
+        expected = u[:, :rank] * s[:rank] @ vt[:rank]
+        torch.testing.assert_close(second.weight @ first.weight, expected, atol=1e-4, rtol=0)
+        assert first.bias is None and torch.equal(second.bias, whole.bias)
+    pooled = torch.rand(4, model.trunk.channels, 7, 7)
+    torch.testing.assert_close(compress(smaller, (16, 16)).head(pooled), smaller.head(pooled))
+
+
+def test_detection_takes_three_lines_and_importing_the_package_is_light(trained, scenes):
+    found = detector.detect(detector.load_model(trained), str(scenes / "JPEGImages/test_0000.jpg"))
+    assert found["scores"][0] > 0.5
+    subprocess.run(
+        [sys.executable, "-c", "import sys, detector; assert 'torch' not in sys.modules"], check=True
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mobilenetv3_small_050",
+        "test_efficientnet",
+        "test_convnext",
+        "regnetx_002",
+        "test_vit",
+        "test_mambaout",
+    ],
+)
+def test_a_trunk_of_any_family_gives_a_stride_16_map_from_all_its_weights(name):
+    trunk = Trunk(name, pretrained=False)
+    trunk.freeze(stride=4)
+    features = trunk.train()(torch.rand(2, 3, 48, 112))
+    assert features.shape == (2, trunk.channels, 3, 7)
+    features.sum().backward()
+    assert {weight.grad is None for weight in trunk.parameters() if weight.requires_grad} == {False}
+
+
 def test_the_papers_resizing_rule():
     assert input_scale((300, 400), 600, 1000) == 2
     assert input_scale((500, 100), 600, 1000) == 2
@@ -94,7 +193,7 @@ def test_freezing_fixes_the_early_layers_and_all_batch_norm():
     torch.testing.assert_close(trunk.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["resnet19", "test_vit", "swin_tiny_patch4_window7_224"])
+@pytest.mark.parametrize("name", ["resnet19", "resnet18.nonesuch", "vit_small_patch32_224"])
 def test_an_unknown_or_unsuitable_trunk_is_named(name):
     with pytest.raises(DetectorError, match=name):
         Trunk(name, pretrained=False)

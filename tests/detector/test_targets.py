@@ -46,11 +46,32 @@ def test_sampling_balances_classes():
 def test_examples_carry_their_true_boxes():
     target = {"boxes": strips((100, 110), (0, 10)), "labels": torch.tensor([2, 1])}
     boxes = strips((0, 9), (50, 60), (100, 104))
-    anchors, rois = anchor_examples(boxes, target, 0.3, 0.7, 8), roi_examples(boxes, target, 0.5, 8)
+    anchors, rois = (
+        anchor_examples(boxes, target, (10, 200), (0.3, 0.7), 8),
+        roi_examples(boxes, target, (0, 0.5), 8),
+    )
     assert (anchors.chosen.tolist(), anchors.labels.tolist()) == ([0, 2, 1], [1, 2, 0])
     assert torch.equal(anchors.truth, strips((0, 10), (100, 110)))
     assert rois.labels.tolist() == [1, 0, 0]
     assert torch.equal(rois.truth, strips((0, 10)))
+
+
+def test_anchors_that_cross_the_edge_are_left_out_even_when_they_fit_best():
+    target = {"boxes": strips((0, 10)), "labels": torch.tensor([1])}
+    anchors = torch.cat(
+        [strips((-1, 10), (0, 2), (90, 100), (91, 101)), torch.tensor([[0, -1, 10, 10], [50, 0, 60, 11]])]
+    )
+    examples = anchor_examples(anchors, target, (10, 100), (0.3, 0.7), 8)
+    assert (examples.chosen.tolist(), examples.labels.tolist()) == ([1, 2], [1, 0])
+    assert len(anchor_examples(anchors, target, (5, 5), (0.3, 0.7), 8).chosen) == 0
+
+
+@pytest.mark.parametrize(("low", "background"), [(0.0, [1, 2, 3, 4]), (0.1, [1, 2])])
+def test_the_background_is_a_band_of_overlap(low, background):
+    target = {"boxes": strips((0, 100)), "labels": torch.tensor([1])}
+    examples = roi_examples(strips((0, 50), (0, 49), (0, 10), (0, 9), (200, 300)), target, (low, 0.5), 16)
+    assert examples.chosen[examples.labels == 1].tolist() == [0]
+    assert sorted(examples.chosen[examples.labels == 0].tolist()) == background
 
 
 def test_proposals_are_ranked_clipped_and_thinned():

@@ -1,0 +1,221 @@
+"""Runs that are stopped and resumed, or spread over processes."""
+
+import csv
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file
+
+from detector import loss_log, selective_search, train
+from detector.config import PAPER_MODEL
+from detector.run_folder import claimed, load_run
+from detector.scenes import write_scenes
+
+QUICK = ["--trunk", "test_resnet", "--min-size", 64, "--steps", 8, "--checkpoint-every", 3]
+SCRATCH = [*QUICK, "--from-scratch"]
+
+
+class Killed(BaseException):
+    """Ends a run with no chance to save."""
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("few")
+    write_scenes(root, {"train": 3, "test": 1})
+    return root
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(monkeypatch):
+    """A grid for selective search, random weights for ImageNet's, and no plot."""
+    corners = torch.cartesian_prod(torch.arange(0.0, 150, 15), torch.arange(0.0, 100, 15))
+    create = timm.create_model
+    monkeypatch.setattr(selective_search, "search", lambda _: torch.cat([corners, corners + 44], dim=1))
+    monkeypatch.setattr(selective_search, "search_all", lambda _: None)
+    monkeypatch.setattr(timm, "create_model", lambda name, _=False, **options: create(name, **options))
+    monkeypatch.setattr("detector.commands.train.plot_log", lambda *_: None)
+
+
+@pytest.fixture
+def stops(monkeypatch):
+    """Maps a step to what happens, once, when it has been logged."""
+    planned = {}
+
+    def append(path, row):
+        loss_log.append_row(path, row)
+        planned.pop(row["step"], lambda: None)()
+
+    monkeypatch.setattr(train, "append_row", append)
+    return planned
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def kill():
+    raise Killed
+
+
+def assert_same_run(a, b):
+    torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (a, b)), rtol=0, atol=0)
+    assert (a / "losses.csv").read_text() == (b / "losses.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--batch-size", 2, "--pooler", "align"],
+        ["--method", "alternating", "--from-scratch"],
+        ["--method", "fast", "--from-scratch"],
+        ["--preset", "paper", "--amp", "--min-size", 48],
+    ],
+    ids=["joint", "alternating", "fast", "sgd"],
+)
+def test_a_resumed_run_ends_as_an_unbroken_one(rcnn, data, tmp_path, stops, options, monkeypatch):
+    for width in ("rpn_width", "head_width"):
+        monkeypatch.setitem(PAPER_MODEL, width, 8)
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    assert rcnn("train", data, "--out", whole, *QUICK, *options)[0] == 0
+    stops[1] = kill
+    with pytest.raises(Killed):
+        rcnn("train", data, "--out", broken, *QUICK, *options)
+    # Ctrl-C lets the next step finish. Alternating training's stages end after steps 2, 4 and 6.
+    stops.update({1: ctrl_c, 4: ctrl_c, 7: kill})
+    for step in (2, 5):
+        status, _, err = rcnn("train", "--out", broken, "--resume")
+        assert (status, f"step {step} is saved" in err) == (130, True)
+    with pytest.raises(Killed):
+        rcnn("train", data, "--out", broken, "--resume", *QUICK, *options)
+    assert rcnn("train", "--out", broken, "--resume")[0] == 0
+    assert_same_run(whole, broken)
+    assert rcnn("eval", broken, data)[0] == 0
+
+
+def test_a_run_survives_sigkill_while_it_writes_a_checkpoint(rcnn, data, tmp_path, monkeypatch):
+    script = """
+import os, sys
+from detector.cli import main
+writes = iter([False] * 4 + [True])
+os.fsync = lambda _: next(writes) and os.kill(os.getpid(), 9)
+main(sys.argv[1:])
+"""
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    options = [*SCRATCH, "--method", "alternating"]
+    words = [sys.executable, "-c", script, "train", data, "--out", broken, *options]
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    assert subprocess.run(list(map(str, words)), env=os.environ | threads).returncode == -signal.SIGKILL
+    assert (load_run(broken)[0].step, len(list(broken.glob(".*.partial")))) == (3, 1)
+    assert rcnn("train", data, "--out", whole, *options)[0] == 0
+    monkeypatch.undo()
+    assert rcnn("train", "--out", broken, "--resume")[0] == 0
+    assert_same_run(whole, broken)
+    assert not list(broken.glob(".*.partial"))
+    assert (broken / "losses.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_unfinished_run_is_kept_from_mistakes(rcnn, data, tmp_path, stops):
+    out, moved = tmp_path / "run", shutil.copytree(data, tmp_path / "moved")
+    stops[2] = ctrl_c
+    rcnn("train", data, "--out", out, *SCRATCH)
+    saved = (out / "checkpoint.safetensors").read_bytes()
+
+    def refused(*words, out=out):
+        status, _, err = rcnn("train", "--out", out, *words)
+        assert status == 1
+        return err
+
+    assert "--resume" in refused(data, *SCRATCH)
+    assert "--steps 8, not 9" in refused("--resume", "--steps", 9)
+    assert "--amp False, not True" in refused("--resume", "--amp")
+    assert "have changed" in refused("--resume", "--split", "test")
+    assert "nothing to resume" in refused(data, "--resume", out=tmp_path / "typo")
+    with claimed(out):
+        assert "is using this folder" in refused("--resume")
+        assert "is using this folder" in refused(data, *SCRATCH, "--overwrite")
+    for name in ("JPEGImages/train_000{}.jpg", "Annotations/train_000{}.xml"):
+        shutil.copy(data / name.format(1), moved / name.format(0))
+        assert "have changed" in refused(moved, "--resume")
+        shutil.copy(data / name.format(0), moved / name.format(0))
+    assert (out / "checkpoint.safetensors").read_bytes() == saved
+    assert rcnn("train", moved, "--out", out, "--resume")[0] == 0
+
+
+def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(rcnn, data, tmp_path, stops, monkeypatch):
+    stops[4] = lambda: monkeypatch.setattr("detector.head.DELTA_WEIGHTS", (3e38,) * 4)
+    status, _, err = rcnn("train", data, "--out", tmp_path, *SCRATCH)
+    assert (status, "not finite at step 5" in err) == (1, True)
+    assert load_run(tmp_path)[0].step == 3
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_processes_train_one_model_on_different_images(data, tmp_path):
+    script = """
+import os, signal, sys
+from safetensors.torch import save_file
+from detector import batches, train
+from detector.cli import main
+from detector.commands import train as command
+
+rank, out, seen = os.environ["RANK"], sys.argv[1], []
+def fetch(self, number, inner=batches.Batches.__getitem__):
+    seen.append(number)
+    if number == 5:  # only the second process is told to stop
+        signal.raise_signal(signal.SIGTERM)
+    return inner(self, number)
+def keep(model, *rest):
+    train.train(model, *rest)
+    save_file({n: w.detach().contiguous() for n, w in model.named_parameters()}, f"{out}/weights{rank}")
+batches.Batches.__getitem__, command.train = fetch, keep
+assert main(sys.argv[2:]) == 130
+os.environ["MASTER_PORT"] = os.environ["SECOND_PORT"]
+assert main([*sys.argv[2:], "--resume"]) == 0
+assert seen == list(range(int(rank), 16, 2)), seen
+"""
+    # torchrun's part: its variables, and its store, which here listens on loopback alone.
+    stores = []
+    for _ in range(2):
+        listener = socket.create_server(("127.0.0.1", 0))
+        address, timeout = listener.getsockname(), timedelta(minutes=5)
+        stores.append(
+            torch.distributed.TCPStore(
+                *address, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
+            )
+        )
+    variables = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(stores[0].port),
+        "SECOND_PORT": str(stores[1].port),
+        "WORLD_SIZE": "2",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    out = tmp_path / "run"
+    words = [tmp_path, "train", data, "--out", out, *SCRATCH, "--method", "alternating", "--device", "cpu"]
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", script, *map(str, words)], env=os.environ | variables | {"RANK": rank}
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    torch.testing.assert_close(
+        load_file(tmp_path / "weights0"), load_file(tmp_path / "weights1"), rtol=0, atol=0
+    )
+    rows = csv.DictReader((out / "losses.csv").read_text().splitlines())
+    assert [(row["step"], row["stage"]) for row in rows] == list(zip("12345678", "11223344", strict=True))
