@@ -1,9 +1,9 @@
 """`rcnn compress`."""
 
+import timeit
 from argparse import Namespace
 
 import torch
-from torch.utils.benchmark import Timer
 
 from detector.compress import compress
 from detector.devices import pick_device
@@ -40,7 +40,5 @@ def run(args: Namespace) -> None:
 def _head_seconds(model: RCNN, rois: int) -> float:
     size = model.config.pool_size
     pooled = torch.rand(rois, model.trunk.channels, size, size, device=next(model.parameters()).device)
-    timer = Timer(
-        "head(pooled)", globals={"head": model.head, "pooled": pooled}, num_threads=torch.get_num_threads()
-    )
-    return timer.blocked_autorange().median
+    # Reading a value back makes a GPU finish its work.
+    return min(timeit.repeat(lambda: model.head(pooled)[0].sum().item(), number=1, repeat=7))
