@@ -51,8 +51,12 @@ using Four = std::array<int64_t, 4>;
 using LevelArguments = std::tuple<Address, Four, Four, double, double>;
 // Levels, dtype, RoIs, their count, bins down and across, pooled values.
 using PoolingArguments = std::tuple<std::vector<LevelArguments>, int, Address, int64_t, int, int, Address>;
-// Box dtype, score dtype, boxes, scores, classes, count, threshold, most to keep, output.
-using NmsArguments = std::tuple<int, int, Address, Address, Address, int64_t, double, int64_t, Address>;
+// The fields of Nms, in order.
+using NmsArguments = std::tuple<int, int, Address, Address, Address, int64_t, int64_t, double, double,
+                                int64_t, Address, Address>;
+// The fields of Propose, in order, with each level's size in place of the four that follow from those.
+using ProposeArguments = std::tuple<int, int, std::array<Address, 4>, int64_t, std::vector<int64_t>, int64_t,
+                                    int64_t, double, double, std::array<Address, 3>>;
 
 Pooling pooling_of(const PoolingArguments& arguments) {
   const auto& [levels, dtype, rois, roi_count, bins_y, bins_x, pooled] = arguments;
@@ -70,9 +74,24 @@ Pooling pooling_of(const PoolingArguments& arguments) {
 }
 
 Nms nms_of(const NmsArguments& arguments) {
-  const auto& [box_dtype, score_dtype, boxes, scores, classes, count, threshold, max_output, keep] =
+  const auto build = [](int box_dtype, int score_dtype, auto... rest) {
+    return Nms{DType{box_dtype}, DType{score_dtype}, rest...};
+  };
+  return std::apply(build, arguments);
+}
+
+Propose propose_of(const ProposeArguments& arguments) {
+  const auto& [box_dtype, score_dtype, in, images, level_sizes, pre_nms, post_nms, threshold, min_size, out] =
       arguments;
-  return {DType{box_dtype}, DType{score_dtype}, boxes, scores, classes, count, threshold, max_output, keep};
+  if (level_sizes.size() > kMaxLevels) throw std::invalid_argument("too many levels");
+  Propose p{
+      DType{box_dtype}, DType{score_dtype}, in[0],    in[1],  in[2],  in[3], images, 0, 0, {}, pre_nms, 0,
+      post_nms,         threshold,          min_size, out[0], out[1], out[2]};
+  for (int64_t size : level_sizes) {
+    p.level_ends[p.level_count++] = p.count += size;
+    p.candidates += lesser(size, pre_nms);
+  }
+  return p;
 }
 
 template <class Function>
@@ -106,6 +125,12 @@ void define_coding(py::module_& module, const char* name, Op op) {
   define(module, "box_iou",                                                                                 \
          [](int dtype, Address first, Address second, int64_t rows, int64_t columns, Address out,           \
             Queue queue) { device::box_iou({DType{dtype}, first, second, rows, columns, out}, queue); });   \
+  define(module, "match_boxes",                                                                             \
+         [](int dtype, Address boxes, Address truth, int64_t count, int64_t truth_count, double low,        \
+            double high, Address best, Address out, Queue queue) {                                          \
+           device::match_boxes({DType{dtype}, boxes, truth, count, truth_count, low, high, best, out},      \
+                               queue);                                                                      \
+         });                                                                                                \
   define_coding<Queue>(module, "encode_boxes", device::encode_boxes);                                       \
   define_coding<Queue>(module, "decode_boxes", device::decode_boxes)
 
@@ -118,7 +143,16 @@ void define_cpu(py::module_ module) {
   define(module, "roi_align_backward", [](const PoolingArguments& p, int ratio, bool aligned, int threads) {
     cpu::roi_align_backward(pooling_of(p), {ratio, aligned}, threads);
   });
-  define(module, "nms", [](const NmsArguments& p, int threads) { return cpu::nms(nms_of(p), threads); });
+  // With no address for the counts, there is one image and its count is returned.
+  define(module, "nms", [](const NmsArguments& arguments, int threads) {
+    int64_t kept = 0;
+    Nms p = nms_of(arguments);
+    if (!p.kept) p.kept = &kept;
+    cpu::nms(p, threads);
+    return kept;
+  });
+  define(module, "propose",
+         [](const ProposeArguments& p, int threads) { cpu::propose(propose_of(p), threads); });
   module.def("prefer_huge_pages", [](Address data, size_t bytes) { cpu::prefer_huge_pages(data, bytes); });
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", [] { return cpu::kernels().name; });
@@ -139,12 +173,16 @@ void define_cuda(py::module_ module) {
   define(module, "nms_rank_keys", [](int dtype, Address scores, int64_t count, Address keys, Address stream) {
     cuda::nms_rank_keys(DType{dtype}, scores, count, keys, stream);
   });
-  define(module, "nms",
-         [](const NmsArguments& p, Address order, Address scratch, Address kept, Address stream) {
-           cuda::nms(nms_of(p), order, scratch, kept, stream);
-         });
+  define(module, "nms", [](const NmsArguments& p, Address order, Address scratch, Address stream) {
+    cuda::nms(nms_of(p), {order, nullptr}, scratch, stream);
+  });
+  define(module, "propose", [](const ProposeArguments& p, Address order, Address scratch, Address stream) {
+    cuda::propose(propose_of(p), order, scratch, stream);
+  });
+  module.def("nms_scratch_bytes", cuda::nms_scratch_bytes);
+  module.def("propose_scratch_bytes",
+             [](const ProposeArguments& p) { return cuda::propose_scratch_bytes(propose_of(p)); });
   module.attr("scratch_bytes_per_roi") = cuda::kScratchBytesPerRoi;
-  module.attr("nms_scratch_bytes") = cuda::nms_scratch_bytes();
   module.attr("version") = ROIOPS_CUDA_VERSION;
   module.attr("architectures") = ROIOPS_CUDA_ARCHITECTURES;
 }

@@ -7,8 +7,10 @@ __path__ = extend_path(__path__, __name__)
 
 from roiops._anchors import AnchorGenerator, base_anchors, grid_anchors
 from roiops._boxes import box_iou, decode_boxes, encode_boxes
-from roiops._nms import batched_nms, nms
+from roiops._match_boxes import match_boxes
+from roiops._nms import batched_nms, nms, padded_nms
 from roiops._patch import patch_torchvision
+from roiops._propose import propose
 from roiops._pyramid import MultiScaleRoIAlign, pyramid_roi_align, pyramid_roi_pool
 from roiops._roi_align import RoIAlign, roi_align
 from roiops._roi_pool import RoIPool, roi_pool
@@ -24,8 +26,11 @@ __all__ = [
     "decode_boxes",
     "encode_boxes",
     "grid_anchors",
+    "match_boxes",
     "nms",
+    "padded_nms",
     "patch_torchvision",
+    "propose",
     "pyramid_roi_align",
     "pyramid_roi_pool",
     "roi_align",

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import roiops
 from roiops import _native, reference
@@ -33,6 +33,11 @@ def _cases() -> Iterator[Case]:
         yield name, (levels, rois, 7, [1 / 4, 1 / 8]), False
     yield "nms", (boxes, scores, 0.5), False
     yield "batched_nms", (boxes, scores, classes, 0.5), False
+    batch = (boxes.expand(2, -1, -1), torch.stack([scores, scores.flip(0)]))
+    yield "padded_nms", (*batch, 0.5, 200, classes.expand(2, -1), 0.1), False
+    outputs = (batch[1], uniform(2, 1500, 4) - 0.5, torch.tensor([[300, 280], [200, 300]]))
+    yield "propose", (boxes, *outputs, 600, 100, 0.7, 2.0, [1100, 400]), False
+    yield "match_boxes", (boxes, boxes[:150] + 9, 0.3, 0.7, True), False
     yield "grid_anchors", (roiops.base_anchors([32, 64], [0.5, 1, 2]), (17, 19), 16), False
     yield "box_iou", (boxes[:300], boxes[300:600]), False
     yield "encode_boxes", (boxes[:300], boxes[300:600]), False
@@ -43,7 +48,7 @@ def _results(op: Callable[..., Tensor], arguments: tuple[Any, ...], device: str,
     first, *rest = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
     out = op(first.requires_grad_() if grad else first, *rest)
     if not grad:
-        return [out.cpu()]
+        return [each.cpu() for each in tree_leaves(out)]
     weights = torch.linspace(-1, 1, out.numel()).reshape(out.shape).to(device)
     return [out.detach().cpu(), torch.autograd.grad(out, first, weights)[0].cpu()]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from roiops import _checks, _native
 from roiops._library import register
-from roiops._native import DTYPES, address, dense
+from roiops._native import DTYPES, address, dense, result_dtype
 
 MAX_LOG_GROWTH = math.log(1000 / 16)
 
@@ -58,10 +58,6 @@ def _require_types(name: str, values: Tensor, anchors: Tensor, weights: Sequence
     _checks.require_numbers("weights", weights)
 
 
-def _result_dtype(first: Tensor, second: Tensor) -> torch.dtype:
-    return torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
-
-
 def _check_iou(boxes1: Tensor, boxes2: Tensor) -> None:
     _checks.check_boxes("boxes1", boxes1)
     _checks.check_boxes("boxes2", boxes2)
@@ -70,7 +66,7 @@ def _check_iou(boxes1: Tensor, boxes2: Tensor) -> None:
 
 def _box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     _check_iou(boxes1, boxes2)
-    dtype, shape = _result_dtype(boxes1, boxes2), (boxes1.shape[0], boxes2.shape[0])
+    dtype, shape = result_dtype(boxes1, boxes2), (boxes1.shape[0], boxes2.shape[0])
     first, second, out = (
         dense(boxes1, dtype),
         dense(boxes2, dtype),
@@ -82,7 +78,7 @@ def _box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 def _fake_box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     _check_iou(boxes1, boxes2)
-    return boxes1.new_empty((boxes1.shape[0], boxes2.shape[0]), dtype=_result_dtype(boxes1, boxes2))
+    return boxes1.new_empty((boxes1.shape[0], boxes2.shape[0]), dtype=result_dtype(boxes1, boxes2))
 
 
 def _coding_output(name: str, values: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
@@ -96,7 +92,7 @@ def _coding_output(name: str, values: Tensor, anchors: Tensor, weights: Sequence
     _checks.check_beside("anchors", anchors, name, values)
     if len(weights) != 4:
         raise ValueError(f"weights must be four numbers, for (dx, dy, dw, dh), got {weights}")
-    return values.new_empty(shape, dtype=_result_dtype(values, anchors))
+    return values.new_empty(shape, dtype=result_dtype(values, anchors))
 
 
 def _code(kernel: str, name: str, values: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:

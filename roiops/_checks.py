@@ -100,6 +100,16 @@ def check_boxes(name: str, boxes: Tensor) -> None:
     check_real(name, boxes)
 
 
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int | str], meaning: str = "") -> None:
+    """A dense tensor of numbers. A name in `shape` stands for any size."""
+    fits = tensor.dim() == len(shape)
+    for size, needed in zip(tensor.shape, shape, strict=False):
+        fits = fits and (isinstance(needed, str) or not differ(size, needed))
+    if not fits:
+        raise ValueError(f"{name} must be [{', '.join(map(str, shape))}]{meaning}, got {list(tensor.shape)}")
+    check_real(name, tensor)
+
+
 def check_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
     if not (tensor.is_cpu and other.is_cpu) and tensor.device != other.device:
         raise ValueError(

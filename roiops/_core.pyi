@@ -7,8 +7,12 @@ from typing import TypeAlias, type_check_only
 _Level: TypeAlias = tuple[int, Sequence[int], Sequence[int], float, float]
 # Levels, dtype, RoIs, their count, bins down and across, pooled values.
 _Pooling: TypeAlias = tuple[Sequence[_Level], int, int, int, int, int, int]
-# Box dtype, score dtype, boxes, scores, classes, count, threshold, most to keep, output.
-_Nms: TypeAlias = tuple[int, int, int, int, int, int, float, int, int]
+# The fields of Nms in csrc/common/nms.h.
+_Nms: TypeAlias = tuple[int, int, int, int, int, int, int, float, float, int, int, int]
+# Box dtype, score dtype, inputs, images, level sizes, pre_nms, post_nms, threshold, min_size, outputs.
+_Propose: TypeAlias = tuple[
+    int, int, Sequence[int], int, Sequence[int], int, int, float, float, Sequence[int]
+]
 
 @type_check_only
 class _Device:
@@ -31,6 +35,20 @@ class _Device:
     ) -> None: ...
     def box_iou(
         self, dtype: int, first: int, second: int, rows: int, columns: int, out: int, queue: int, /
+    ) -> None: ...
+    def match_boxes(
+        self,
+        dtype: int,
+        boxes: int,
+        truth: int,
+        count: int,
+        truth_count: int,
+        low: float,
+        high: float,
+        best: int,
+        out: int,
+        queue: int,
+        /,
     ) -> None: ...
     def encode_boxes(
         self,
@@ -62,6 +80,7 @@ class _Cpu(_Device):
     def roi_pool_backward(self, problem: _Pooling, argmax: int, narrow: bool, threads: int, /) -> None: ...
     def roi_align_backward(self, problem: _Pooling, ratio: int, aligned: bool, threads: int, /) -> None: ...
     def nms(self, problem: _Nms, threads: int, /) -> int: ...
+    def propose(self, problem: _Propose, threads: int, /) -> None: ...
     def prefer_huge_pages(self, data: int, size: int, /) -> None: ...
     def instruction_sets(self) -> list[str]: ...
     def instruction_set(self) -> str: ...
@@ -71,7 +90,6 @@ class _Cpu(_Device):
 class _Cuda(_Device):
     version: str
     architectures: str
-    nms_scratch_bytes: int
     scratch_bytes_per_roi: int
     def roi_pool_backward(
         self, problem: _Pooling, argmax: int, narrow: bool, scratch: int, stream: int, /
@@ -80,7 +98,10 @@ class _Cuda(_Device):
         self, problem: _Pooling, ratio: int, aligned: bool, scratch: int, stream: int, /
     ) -> None: ...
     def nms_rank_keys(self, dtype: int, scores: int, count: int, keys: int, stream: int, /) -> None: ...
-    def nms(self, problem: _Nms, order: int, scratch: int, kept: int, stream: int, /) -> None: ...
+    def nms(self, problem: _Nms, order: int, scratch: int, stream: int, /) -> None: ...
+    def nms_scratch_bytes(self, images: int, count: int, /) -> int: ...
+    def propose(self, problem: _Propose, order: int, scratch: int, stream: int, /) -> None: ...
+    def propose_scratch_bytes(self, problem: _Propose, /) -> int: ...
 
 max_levels: int
 cpu: _Cpu

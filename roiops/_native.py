@@ -20,6 +20,11 @@ def work_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def result_dtype(first: Tensor, second: Tensor) -> torch.dtype:
+    """The precision of geometry on two sets of boxes."""
+    return torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
+
+
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor` as contiguous `dtype`, copied only if need be. Keep it alive while the core uses it."""
     return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()

@@ -1,6 +1,7 @@
 """Greedy non-maximum suppression."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,36 @@ def batched_nms(
     return torch.ops.roiops.batched_nms(boxes, scores, idxs, iou_threshold, max_output)
 
 
+def padded_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    max_output: int,
+    idxs: Tensor | None = None,
+    score_threshold: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`nms` or `batched_nms` for each image of a batch, with a fixed shape and no wait for the device.
+
+    Args:
+        boxes: `[B, N, 4]`.
+        scores: `[B, N]`.
+        idxs: class ids `[B, N]`.
+        score_threshold: only boxes that score above it take part.
+
+    Returns:
+        int64 indices `[B, max_output]` by falling score, padded with -1, and each image's count `[B]`.
+    """
+    if not torch.jit.is_scripting():
+        _require_types(boxes, scores, iou_threshold, None)
+        _checks.require_integer("max_output", max_output)
+        if idxs is not None:
+            _checks.require_tensor("idxs", idxs)
+        if score_threshold is not None:
+            _checks.require_number("score_threshold", score_threshold)
+    result = torch.ops.roiops.padded_nms(boxes, scores, iou_threshold, max_output, idxs, score_threshold)
+    return result[0], result[1]
+
+
 def _require_types(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None) -> None:
     _checks.require_tensor("boxes", boxes)
     _checks.require_tensor("scores", scores)
@@ -47,18 +78,16 @@ def _require_types(boxes: Tensor, scores: Tensor, iou_threshold: float, max_outp
         _checks.require_integer("max_output", max_output)
 
 
-def _check_per_box(name: str, values: Tensor, boxes: Tensor) -> None:
-    if values.dim() != 1 or _checks.differ(values.shape[0], boxes.shape[0]):
-        raise ValueError(f"{name} must be [{boxes.shape[0]}], one for each box, got {list(values.shape)}")
-    _checks.check_real(name, values)
-    _checks.check_beside(name, values, "boxes", boxes)
-
-
-def _check_tensors(boxes: Tensor, scores: Tensor, idxs: Tensor | None) -> None:
-    _checks.check_boxes("boxes", boxes)
-    _check_per_box("scores", scores, boxes)
-    if idxs is not None:
-        _check_per_box("idxs", idxs, boxes)
+def _check_tensors(boxes: Tensor, scores: Tensor, idxs: Tensor | None, batched: bool = False) -> None:
+    if batched:
+        _checks.check_shape("boxes", boxes, ["B", "N", 4])
+    else:
+        _checks.check_boxes("boxes", boxes)
+    shape = boxes.shape[:-1]
+    for name, values in (("scores", scores), ("idxs", idxs)):
+        if values is not None:
+            _checks.check_shape(name, values, shape, ", one for each box")
+            _checks.check_beside(name, values, "boxes", boxes)
 
 
 def _class_ids(idxs: Tensor) -> Tensor:
@@ -78,6 +107,39 @@ def _float_scores(scores: Tensor) -> Tensor:
     return dense(scores, torch.float64)
 
 
+def cuda_order(scores: Tensor) -> Tensor:
+    """The indices that sort dense, working-precision scores along their last dimension, for the CUDA kernels.
+
+    Integer keys make the order the same on every device, whatever torch's sort does with NaN and -0.
+    """
+    keys = torch.empty_like(scores, dtype=torch.int64 if scores.dtype == torch.float64 else torch.int32)
+    _native.run("nms_rank_keys", keys, DTYPES[scores.dtype], address(scores), keys.numel(), address(keys))
+    return keys.sort(stable=True).indices.contiguous()
+
+
+def _suppress(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor | None,
+    thresholds: tuple[float, float],
+    keep: Tensor,
+    kept: Tensor | None,
+) -> Any:
+    """Fills `keep` and `kept`. For one image on the CPU `kept` may be None, and the count is returned."""
+    count, images = scores.shape[-1], 1 if kept is None else kept.numel()
+    boxes, scores = dense(boxes, work_dtype(boxes.dtype)), _float_scores(scores)
+    classes = None if idxs is None else _class_ids(idxs)
+    problem = (
+        DTYPES[boxes.dtype], DTYPES[scores.dtype], address(boxes), address(scores), address(classes),
+        images, count, *thresholds, keep.shape[-1], keep.data_ptr(), address(kept),
+    )  # fmt: skip
+    if not _native.uses_cuda(boxes):
+        return _native.run("nms", boxes, problem)
+    order = cuda_order(scores)
+    scratch = boxes.new_empty(_native.cuda_core().nms_scratch_bytes(images, count), dtype=torch.uint8)
+    return _native.run("nms", boxes, problem, address(order), address(scratch))
+
+
 def _batched_nms(
     boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float, max_output: int | None = None
 ) -> Tensor:
@@ -89,23 +151,41 @@ def _batched_nms(
     keep = boxes.new_empty(most, dtype=torch.int64)
     if most == 0:
         return keep
-    boxes = dense(boxes, work_dtype(boxes.dtype))
-    scores = _float_scores(scores)
-    classes = None if idxs is None else _class_ids(idxs)
-    problem = (
-        DTYPES[boxes.dtype], DTYPES[scores.dtype], address(boxes), address(scores), address(classes),
-        count, iou_threshold, most, keep.data_ptr(),
-    )  # fmt: skip
-    if not _native.uses_cuda(boxes):
-        return keep.resize_(_native.run("nms", boxes, problem))
-    # Integer keys make the order the same on every device, whatever torch's sort does with NaN and -0.
-    keys = torch.empty_like(scores, dtype=torch.int64 if scores.dtype == torch.float64 else torch.int32)
-    _native.run("nms_rank_keys", boxes, DTYPES[scores.dtype], address(scores), count, address(keys))
-    order = keys.sort(stable=True).indices
-    scratch = boxes.new_empty(_native.cuda_core().nms_scratch_bytes, dtype=torch.uint8)
-    kept = keep.new_empty(())
-    _native.run("nms", boxes, problem, address(order), address(scratch), address(kept))
-    return keep.resize_(int(kept))  # the one wait for the device
+    kept = keep.new_empty(()) if _native.uses_cuda(boxes) else None
+    count = _suppress(boxes, scores, idxs, (iou_threshold, math.nan), keep, kept)
+    return keep.resize_(count if kept is None else int(kept))  # the one wait for the device
+
+
+def _padded_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    max_output: int,
+    idxs: Tensor | None = None,
+    score_threshold: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    _checks.check_nms_limits(iou_threshold, max_output)
+    _checks.check_at_most("max_output", max_output, _checks.MAX_BOXES)
+    if score_threshold is not None and math.isnan(score_threshold):
+        raise ValueError("score_threshold must be a number or None, got nan")
+    keep, kept = _fake_padded_nms(boxes, scores, iou_threshold, max_output, idxs)
+    _checks.check_at_most("the number of boxes", boxes.shape[1], _checks.MAX_BOXES)
+    if keep.numel() == 0 or scores.numel() == 0:
+        return keep.fill_(-1), kept.zero_()
+    if score_threshold is not None and scores.dtype == torch.int64:  # the core will see only their ranks
+        scores = _float_scores(scores).masked_fill_(~(scores.double() > score_threshold), -1)
+        score_threshold = -1
+    thresholds = (iou_threshold, math.nan if score_threshold is None else score_threshold)
+    _suppress(boxes, scores, idxs, thresholds, keep.fill_(-1), kept)
+    return keep, kept
+
+
+def _fake_padded_nms(
+    boxes: Tensor, scores: Tensor, _: float, max_output: int, idxs: Tensor | None = None, *__: object
+) -> tuple[Tensor, Tensor]:
+    _check_tensors(boxes, scores, idxs, batched=True)
+    keep = boxes.new_empty((boxes.shape[0], max_output), dtype=torch.int64)
+    return keep, keep.new_empty(boxes.shape[0])
 
 
 def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None) -> Tensor:
@@ -130,4 +210,10 @@ register(
     _batched_nms,
     _fake_batched_nms,
     tags=_TAGS,
+)
+register(
+    "padded_nms(Tensor boxes, Tensor scores, float iou_threshold, SymInt max_output, Tensor? idxs=None,"
+    " float? score_threshold=None) -> (Tensor, Tensor)",
+    _padded_nms,
+    _fake_padded_nms,
 )

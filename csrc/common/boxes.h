@@ -5,6 +5,8 @@
 
 namespace roiops {
 
+constexpr int kMaxLevels = 8;  // of a feature pyramid
+
 template <class W>
 struct Box {
   W x1, y1, x2, y2;

@@ -5,15 +5,26 @@
 
 namespace roiops {
 
+// Independent problems of one size, an image each.
 struct Nms {
   DType box_dtype, score_dtype;
-  const void *boxes, *scores;
-  const int64_t* classes;  // null when all boxes compete
-  int64_t count;
+  const void *boxes, *scores;  // [images, count, 4] and [images, count]
+  const int64_t* classes;      // [images, count], or null when all boxes compete
+  int64_t images, count;       // neither is 0
   double iou_threshold;
-  int64_t max_output;  // at most `count`
-  int64_t* keep;       // [max_output]
+  double score_threshold;  // NaN for none
+  int64_t max_output;      // not 0
+  int64_t* keep;           // [images, max_output]. Entries past the kept ones are left alone.
+  int64_t* kept;           // [images]
 };
+
+ROIOPS_INLINE bool has_score_threshold(const Nms& p) { return p.score_threshold == p.score_threshold; }
+
+ROIOPS_INLINE bool scores_above_threshold(const Nms& p, int64_t index) {
+  return p.score_dtype == DType::kFloat64
+             ? static_cast<const double*>(p.scores)[index] > p.score_threshold
+             : static_cast<const float*>(p.scores)[index] > static_cast<float>(p.score_threshold);
+}
 
 template <class S>
 using RankKey = std::conditional_t<sizeof(S) == 8, int64_t, int32_t>;

@@ -5,8 +5,6 @@
 
 namespace roiops {
 
-constexpr int kMaxLevels = 8;
-
 // One [images, channels, height, width] map: features going forward, their gradient going backward.
 struct Level {
   void* data;

@@ -2,7 +2,7 @@
 // folder is compiled for the baseline, plans the work and calls through this table.
 #pragma once
 
-#include "common/boxes.h"
+#include "common/match_boxes.h"
 #include "common/roi_pool.h"
 
 namespace roiops::cpu {
@@ -63,6 +63,9 @@ struct Kernels {
   Sweep<float> nms_sweep_float;
   Sweep<double> nms_sweep_double;
   void (*box_iou)(const BoxIou& p, int64_t begin_row, int64_t end_row);
+  // Raises `best`, which has an entry for each true box, to its IoUs with the boxes from `begin` to `end`.
+  void (*best_of_each_truth)(const MatchBoxes& p, int64_t begin, int64_t end, void* best);
+  void (*match_boxes)(const MatchBoxes& p, int64_t begin, int64_t end);
 };
 
 // The table in use: the widest that this processor runs, unless another was selected.

@@ -1,5 +1,7 @@
 // Boxes are visited by falling score. One that no kept box overlaps too much is kept, and records its
 // overlap with the boxes near it in a vectorised, branch-free sweep. Classes are independent problems.
+#include "cpu/nms.h"
+
 #include <numeric>
 
 #include "cpu/box_buckets.h"
@@ -15,11 +17,17 @@ namespace {
 constexpr int32_t kFewBoxes = 256;
 constexpr int32_t kWidestVector = 16;
 
+struct Problem : Candidates {
+  double iou_threshold;
+  int64_t max_output;
+  int64_t* keep;
+};
+
 template <class W>
 class Suppressor {
  public:
-  // `order` lists the boxes by falling score, and `dropped` has a flag for each of its entries.
-  Suppressor(const Nms& p, const int32_t* order, char* dropped) : p_(p), order_(order), dropped_(dropped) {
+  // `dropped` has a flag for each entry of the order.
+  Suppressor(const Problem& p, char* dropped) : p_(p), order_(p.order.data()), dropped_(dropped) {
     if constexpr (std::is_same_v<W, double>) {
       sweep_ = kernels().nms_sweep_double;
     } else {
@@ -76,7 +84,7 @@ class Suppressor {
     return columns;
   }
 
-  const Nms& p_;
+  const Problem& p_;
   const int32_t* order_;
   char* dropped_;
   Sweep<W> sweep_;
@@ -88,7 +96,8 @@ class Suppressor {
 
 // NMS of the best `count` boxes. Returns how many it kept.
 template <class W>
-int64_t suppress(const Nms& p, const int32_t* order, int32_t count, int threads) {
+int64_t suppress(const Problem& p, int32_t count, int threads) {
+  const int32_t* order = p.order.data();
   std::vector<int32_t> ranks(count), starts{0};
   if (p.classes) {
     const auto class_of = [&](int32_t rank) { return p.classes[order[rank]]; };
@@ -102,33 +111,65 @@ int64_t suppress(const Nms& p, const int32_t* order, int32_t count, int threads)
   starts.push_back(count);
   std::vector<char> dropped(count);
   parallel_workers(starts.size() - 1, threads_for(20.0 * count, threads), [&] {
-    return [&, suppressor = Suppressor<W>(p, order, dropped.data())](int64_t group) mutable {
+    return [&, suppressor = Suppressor<W>(p, dropped.data())](int64_t group) mutable {
       const int32_t size = starts[group + 1] - starts[group];
       if (size > 1) suppressor.run(&ranks[starts[group]], size);
     };
   });
   int64_t kept = 0;
   for (int32_t rank = 0; rank < count && kept < p.max_output; ++rank) {
-    p.keep[kept] = order[rank];
+    ranks[kept] = order[rank];
     kept += !dropped[rank];
   }
+  std::copy_n(ranks.begin(), kept, p.keep);
   return kept;
 }
 
 }  // namespace
 
-int64_t nms(const Nms& p, int threads) {
-  const std::vector<int32_t> order = with_work_type(p.score_dtype, [&](auto zero) {
-    const auto* scores = static_cast<const decltype(zero)*>(p.scores);
-    return sorted_indices(static_cast<int32_t>(p.count), [&](int32_t i) { return rank_key(scores[i]); });
+std::vector<int32_t> by_falling_score(DType dtype, const void* scores, const std::vector<int32_t>& indices) {
+  std::vector<int32_t> order = with_work_type(dtype, [&](auto zero) {
+    const auto* values = static_cast<const decltype(zero)*>(scores);
+    return sorted_indices(static_cast<int32_t>(indices.size()),
+                          [&](int32_t i) { return rank_key(values[indices[i]]); });
   });
+  for (int32_t& entry : order) entry = indices[entry];
+  return order;
+}
+
+int64_t keep_greedily(const Candidates& candidates, double iou_threshold, int64_t max_output, int64_t* keep,
+                      int threads) {
+  const Problem p{candidates, iou_threshold, max_output, keep};
+  const int64_t all = p.order.size();
   // Worse boxes never affect better ones, so try whether the best few already fill the output.
-  for (int64_t tried = 2 * p.max_output + kFewBoxes;; tried *= 4) {
-    const int32_t count = static_cast<int32_t>(2 * tried > p.count ? p.count : tried);
-    const int64_t kept = with_work_type(
-        p.box_dtype, [&](auto zero) { return suppress<decltype(zero)>(p, order.data(), count, threads); });
-    if (kept == p.max_output || count == p.count) return kept;
+  for (int64_t tried = 2 * max_output + kFewBoxes;; tried *= 4) {
+    const int32_t count = static_cast<int32_t>(2 * tried > all ? all : tried);
+    const int64_t kept =
+        with_work_type(p.dtype, [&](auto zero) { return suppress<decltype(zero)>(p, count, threads); });
+    if (kept == max_output || count == all) return kept;
   }
+}
+
+void nms(const Nms& p, int threads) {
+  parallel_items(p.images, 50.0 * p.count, threads, [&](int64_t image, int inner_threads) {
+    const int64_t first = image * p.count;
+    std::vector<int32_t> indices(p.count);
+    size_t count = 0;
+    for (int32_t i = 0; i < p.count; ++i) {
+      indices[count] = i;
+      count += !has_score_threshold(p) || scores_above_threshold(p, first + i);
+    }
+    indices.resize(count);
+    const auto at = [&](const void* values, DType dtype, int64_t index) {
+      return static_cast<const char*>(values) + index * (dtype == DType::kFloat64 ? 8 : 4);
+    };
+    const std::vector<int32_t> order =
+        by_falling_score(p.score_dtype, at(p.scores, p.score_dtype, first), indices);
+    const Candidates candidates{p.box_dtype, at(p.boxes, p.box_dtype, 4 * first),
+                                p.classes ? p.classes + first : nullptr, order};
+    p.kept[image] = keep_greedily(candidates, p.iou_threshold, p.max_output, p.keep + image * p.max_output,
+                                  inner_threads);
+  });
 }
 
 }  // namespace roiops::cpu

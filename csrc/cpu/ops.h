@@ -2,7 +2,9 @@
 #pragma once
 
 #include "common/anchors.h"
+#include "common/match_boxes.h"
 #include "common/nms.h"
+#include "common/propose.h"
 #include "common/roi_align.h"
 #include "common/roi_pool.h"
 
@@ -14,8 +16,9 @@ void roi_pool_backward(const Pooling& p, Argmax argmax, int threads);
 void roi_align_forward(const Pooling& p, Sampling sampling, int threads);
 void roi_align_backward(const Pooling& p, Sampling sampling, int threads);
 
-// Returns how many boxes it kept.
-int64_t nms(const Nms& p, int threads);
+void nms(const Nms& p, int threads);
+void propose(const Propose& p, int threads);
+void match_boxes(const MatchBoxes& p, int threads);
 
 void grid_anchors(const AnchorGrid& p, int threads);
 void box_iou(const BoxIou& p, int threads);

@@ -36,6 +36,13 @@ void parallel_workers(int64_t count, int threads, MakeWorker make_worker) {
   if (failure) std::rethrow_exception(failure);
 }
 
+// Calls body(item, threads) for each of a batch. A batch of one keeps the threads for itself.
+template <class Body>
+void parallel_items(int64_t count, double cost, int threads, Body body) {
+  parallel_workers(count, threads_for(count * cost, threads),
+                   [&] { return [&](int64_t item) { body(item, count == 1 ? threads : 1); }; });
+}
+
 // Calls body(begin, end) on pieces of [0, count), where one item takes about `cost` nanoseconds.
 template <class Body>
 void parallel_ranges(int64_t count, double cost, int threads, Body body) {

@@ -3,7 +3,9 @@
 #pragma once
 
 #include "common/anchors.h"
+#include "common/match_boxes.h"
 #include "common/nms.h"
+#include "common/propose.h"
 #include "common/roi_align.h"
 #include "common/roi_pool.h"
 
@@ -23,11 +25,22 @@ void roi_pool_backward(const Pooling& p, Argmax argmax, Sum sum, Stream stream);
 void roi_align_forward(const Pooling& p, Sampling sampling, Stream stream);
 void roi_align_backward(const Pooling& p, Sampling sampling, Sum sum, Stream stream);
 
-// NMS takes two steps, with a stable sort of the keys between them that gives `order`.
+// A stable sort of each image's keys gives the `order` that `nms` and `propose` take.
 void nms_rank_keys(DType dtype, const void* scores, int64_t count, void* keys, Stream stream);
-size_t nms_scratch_bytes();
-void nms(const Nms& p, const int64_t* order, void* scratch, int64_t* kept, Stream stream);
 
+// Both are [images, count].
+struct Visits {
+  const int64_t* order;  // null if the boxes are already in order
+  const bool* present;   // null if all are
+};
+size_t nms_scratch_bytes(int64_t images, int64_t count);
+void nms(const Nms& p, Visits visits, void* scratch, Stream stream);
+
+// There is at least one image and one candidate, and `post_nms` is not 0.
+size_t propose_scratch_bytes(const Propose& p);
+void propose(const Propose& p, const int64_t* order, void* scratch, Stream stream);
+
+void match_boxes(const MatchBoxes& p, Stream stream);
 void grid_anchors(const AnchorGrid& p, Stream stream);
 void box_iou(const BoxIou& p, Stream stream);
 void encode_boxes(const BoxCoding& p, Stream stream);

@@ -96,3 +96,10 @@ inline unsigned atomicOr(unsigned* address, unsigned bits) {
   *address = old | bits;
   return old;
 }
+
+template <class T>
+T atomicMax(T* address, T value) {
+  const T old = *address;
+  *address = value > old ? value : old;
+  return old;
+}
