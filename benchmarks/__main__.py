@@ -13,8 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import report, run
-from benchmarks.cases import cases
+from benchmarks import cases, report, run, sweep
 from roiops import _native
 
 
@@ -24,9 +23,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=["cpu", "cuda"], help="default: the CPU, and CUDA where present")
     add("--threads", type=int, default=1, help="CPU threads for every side (default: 1)")
     what = parser.add_mutually_exclusive_group().add_argument
-    what("--only", nargs="+", default=[""], metavar="TEXT", help="run the cases whose names hold any TEXT")
+    what("--sweep", action="store_true", help="vary sizes, dtypes and layouts, beside torchvision")
     what("--model", action="store_true", help="time a whole torchvision detector, patched and unpatched")
-    add("--seconds", type=float, help="time spent on each side of a case (default: 1.5 on CPU, 0.4 on CUDA)")
+    add("--only", nargs="+", default=[""], metavar="TEXT", help="run the cases whose names hold any TEXT")
+    add("--seconds", type=float, help="time for each side of a case (default: 0.6, CUDA 0.4, sweep 0.09)")
     add("--out", type=Path, default=Path("results"), help="where the JSON and chart go (default: results)")
     add("--table", type=Path, metavar="JSON", help="print an earlier run as Markdown, and time nothing")
     return parser
@@ -55,32 +55,38 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--threads must be 1 or more, got {options.threads}")
     if options.seconds is not None and not 0 <= options.seconds < math.inf:
         parser.error(f"--seconds must be finite and not negative, got {options.seconds}")
+    if options.model and options.only != [""]:
+        parser.error("--only cannot narrow --model")
     devices = _devices(parser, options.device)
+    table = sweep.cases if options.sweep else cases.cases
     chosen = {
         device: matches
         for device in devices
-        if (matches := [case for case in cases(device) if any(text in case.name for text in options.only)])
+        if (matches := [case for case in table(device) if any(text in case.label for text in options.only)])
     }
     if not chosen:
-        parser.error(f"--only matches none of: {', '.join(case.name for case in cases(devices[-1]))}")
+        parser.error(f"--only matches none of: {'; '.join(case.label for case in table(devices[-1]))}")
     try:
         options.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"--out must be a folder: {error}")
 
     torch.set_num_threads(options.threads)
-    results = (
-        run.measure_model(devices, options.seconds) if options.model else run.measure(chosen, options.seconds)
-    )
+    if options.model:
+        name, results = "model", run.measure_model(devices, options.seconds)
+    elif options.sweep:
+        name, results = "sweep", run.measure_sweep(chosen, options.seconds)
+    else:
+        name, results = "benchmarks", run.measure(chosen, options.seconds)
     print(report.markdown(results))
-    data = options.out / ("model.json" if options.model else "benchmarks.json")
+    data = options.out / f"{name}.json"
     data.write_text(json.dumps(results, indent=1) + "\n")
     print(f"Wrote {data}", file=sys.stderr)
-    if not options.model:
+    if name == "benchmarks":
         report.chart(results, chart := data.with_suffix(".svg"))
         print(f"Wrote {chart}", file=sys.stderr)
     failures = [
-        f"{device['device']} {case['name']}: {name} disagrees. {side['disagreement']}"
+        f"{device['device']} {case['name']}, {case['size']}: {name} disagrees. {side['disagreement']}"
         for device in results["devices"]
         for case in device["cases"]
         for name, side in case["sides"].items()

@@ -54,6 +54,16 @@ def detector_boxes(count: int, image: tuple[int, int], seed: int = 0) -> Tensor:
     return torch.cat([corners, corners + sides], dim=1)
 
 
+def quartered(boxes: Tensor) -> Tensor:
+    """Corners on a grid of quarter pixels, where a shift by whole pixels rounds nothing."""
+    return (boxes * 4).round() / 4
+
+
+def ranks(scores: Tensor) -> Tensor:
+    """0 for the best score, 1 for the next and so on, with no ties."""
+    return scores.argsort(descending=True, stable=True).argsort()
+
+
 def load() -> Proposals:
     folder = os.environ.get("ROIOPS_DATA")
     path = Path(folder, "rpn_proposals.npz") if folder else None

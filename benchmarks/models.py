@@ -24,8 +24,8 @@ from torchvision.ops import boxes as box_ops
 
 import roiops
 from benchmarks import inputs, timing
-from benchmarks.cases import OURS, TORCHVISION
 from benchmarks.report import Record
+from benchmarks.work import OURS, TORCHVISION
 
 NAME = "fasterrcnn_resnet50_fpn"
 SIZE = (inputs.HEIGHT, inputs.WIDTH)

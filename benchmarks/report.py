@@ -13,7 +13,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.cases import OURS, TORCHVISION
+from benchmarks.work import OURS, TORCHVISION
 
 Record = dict[str, Any]
 _COLOURS = ("#2b6cb0", "#dd8a2e", "#3f9b6d", "#8a63b8")
@@ -59,12 +59,16 @@ def _caption(run: Record) -> str:
     if "model" in run:
         height, width = run["image"]
         return f"`{run['model']}` with random weights, one {height}×{width} image, float32. {versions}."
+    if "sweep" in run:
+        return f"Generated input. {versions}."
     source = "Real RPN proposals" if run["input"] == "real" else "Generated proposals"
     return f"{source}, float32. {versions}."
 
 
 def _faster(case: Record, peer: str) -> str:
     ours, theirs = case["sides"][OURS], case["sides"][peer]
+    if theirs["disagreement"]:
+        return "RESULTS DIFFER"
     ratios = [slow / fast for slow, fast in zip(theirs["round_seconds"], ours["round_seconds"], strict=True)]
     return f"{_figure(speedup(case, peer))}× ({_figure(min(ratios))}–{_figure(max(ratios))})"
 
@@ -78,20 +82,21 @@ def _row(case: Record, peer: str, bandwidth: float) -> list[str]:
         case["size"],
         _time(seconds(case, OURS)),
         _time(seconds(case, peer)),
-        *(["RESULTS DIFFER", ""] if theirs["disagreement"] else [_faster(case, peer), goal]),
+        _faster(case, peer),
+        "" if theirs["disagreement"] else goal,
         f"{_megabytes(ours['peak_bytes'])} / {_megabytes(theirs['peak_bytes'])}",
         f"{_figure(over_floor(case, bandwidth))}×",
     ]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    """The first two columns are text, and the rest are figures."""
+def _table(rows: Sequence[Sequence[str]], texts: int = 2) -> str:
+    """The first `texts` columns are text, and the rest are figures."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     header, *body = (
-        [cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row)]
+        [cell.ljust(widths[i]) if i < texts else cell.rjust(widths[i]) for i, cell in enumerate(row)]
         for row in rows
     )
-    rule = ["-" * (width - 1) + ("-" if i < 2 else ":") for i, width in enumerate(widths)]
+    rule = ["-" * (width - 1) + ("-" if i < texts else ":") for i, width in enumerate(widths)]
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body])
 
 
@@ -110,9 +115,41 @@ def _model_row(case: Record) -> list[str]:
         f"NMS {nms}; RoIs by level {'/'.join(map(str, case['rois_by_level']))}",
         _time(seconds(case, TORCHVISION)),
         _time(seconds(case, OURS)),
-        "RESULTS DIFFER" if case["sides"][TORCHVISION]["disagreement"] else _faster(case, TORCHVISION),
+        _faster(case, TORCHVISION),
         ops(TORCHVISION),
         ops(OURS),
+    ]
+
+
+def _sweep_tables(cases: Sequence[Record]) -> list[str]:
+    """The range of the ratios along each axis, and then each case that is slower or wrong."""
+
+    def span(name: str, axis: str) -> str:
+        ratios = [
+            speedup(case, TORCHVISION) for case in cases if (case["name"], case["axis"]) == (name, axis)
+        ]
+        return "–".join(dict.fromkeys(_figure(end(ratios)) for end in (min, max))) + "×" if ratios else ""
+
+    names, axes = (list(dict.fromkeys(case[key] for case in cases)) for key in ("name", "axis"))
+    summary = [["Axis", *names], *([axis, *(span(name, axis) for name in names)] for axis in axes)]
+    behind = [
+        [
+            case["name"],
+            f"{case['axis']}: {case['size']}",
+            _time(seconds(case, OURS)),
+            _time(seconds(case, TORCHVISION)),
+            _faster(case, TORCHVISION),
+        ]
+        for case in cases
+        if speedup(case, TORCHVISION) < 1 or case["sides"][TORCHVISION]["disagreement"]
+    ]
+    parts = [f"Times faster than torchvision, lowest to highest, in {len(cases)} cases:", _table(summary, 1)]
+    if not behind:
+        return [*parts, "No case is slower than torchvision."]
+    return [
+        *parts,
+        "Slower than torchvision, or different:",
+        _table([["Case", "Where", OURS, TORCHVISION, "Faster"], *behind]),
     ]
 
 
@@ -123,6 +160,9 @@ def markdown(run: Record) -> str:
         if "model" in run:
             header = ["Step", "Load", "Unpatched", "Patched", "Faster", "Ops, unpatched", "Ops, patched"]
             parts += [f"**{_title(device)}.**", _table([header, *map(_model_row, device["cases"])])]
+            continue
+        if "sweep" in run:
+            parts += [f"**{_title(device)}.**", *_sweep_tables(device["cases"])]
             continue
         bandwidth = device["bytes_per_second"]
         parts.append(f"**{_title(device)}.** Measured memory bandwidth: {_figure(bandwidth / 1e9)} GB/s.")

@@ -3,6 +3,7 @@
 import platform
 import re
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ import torch
 import torchvision
 
 from benchmarks import inputs, memory, models, timing
-from benchmarks.cases import OURS, Case, Work
 from benchmarks.report import Record
+from benchmarks.work import FILL, OURS, TORCHVISION, Case, Work
 from roiops import _native
 
-SECONDS = {"cpu": 1.5, "cuda": 0.4}  # for each side of each case
+SECONDS = {"cpu": 0.6, "cuda": 0.4}  # for each side of each case
+SWEEP_SECONDS = 0.09
 
 
 def _machine(device: str) -> Record:
@@ -38,25 +40,37 @@ def _disagreement(work: Work, ours: Any, theirs: Any) -> str | None:
     return None
 
 
-def _check(work: Work) -> tuple[int, dict[str, str | None]]:
-    """The compulsory bytes, and how each peer differs from us. This also warms every side up."""
+def _check(work: Work) -> tuple[int, dict[str, str | None], float]:
+    """The compulsory bytes, how each peer differs from us, and the slowest one's time. Warms every side."""
     ours = work.sides[OURS].result()
     moved = [*work.reads, *(ours if isinstance(ours, tuple) else [ours])]
-    return sum(tensor.nbytes for tensor in moved), {
-        name: _disagreement(work, ours, side.result()) for name, side in work.sides.items() if name != OURS
-    }
+    disagreements, slowest = {}, 0.0
+    for name, side in work.sides.items():
+        if name != OURS:
+            start = time.perf_counter()
+            theirs = side.result()
+            slowest = max(slowest, time.perf_counter() - start)
+            if name == TORCHVISION and work.expected:
+                theirs = work.expected()
+            disagreements[name] = None if name == FILL else _disagreement(work, ours, theirs)
+    return sum(tensor.nbytes for tensor in moved), disagreements, slowest
 
 
 def _time_case(case: Case, work: Work, clock: timing.Clock, seconds: float, targeted: bool) -> Record:
-    compulsory_bytes, disagreements = _check(work)
+    compulsory_bytes, disagreements, slowest = _check(work)
+    # A slow peer gets fewer rounds, or it would take most of the run.
+    rounds = (1 if slowest > 0.1 else 3) if case.axis else (3 if slowest > 0.5 else None)
+    times = timing.alternate(work.sides, timing.repeating(clock, work.calls), seconds, rounds)
     return {
         "name": case.name,
         "size": case.size,
+        "axis": case.axis,
+        "headline": case.headline,
         "targets": dict(case.targets) if targeted else {},
+        "limits": dict(case.limits) if targeted else {},
         "compulsory_bytes": compulsory_bytes,
         "sides": {
-            name: {"round_seconds": rounds, "disagreement": disagreements.get(name)}
-            for name, rounds in timing.alternate(work.sides, clock, seconds).items()
+            name: {"round_seconds": times[name], "disagreement": disagreements.get(name)} for name in times
         },
     }
 
@@ -67,7 +81,7 @@ def _time_device(device: str, cases: Sequence[Case], data: inputs.Proposals, sec
     targeted = device != "cpu" or torch.get_num_threads() == 1
     records = []
     for index, case in enumerate(cases, 1):
-        print(f"{device} {index}/{len(cases)}: {case.name}", file=sys.stderr)
+        print(f"{device} {index}/{len(cases)}: {case.label}", file=sys.stderr)
         records.append(_time_case(case, case.build(data, device), clock, seconds, targeted))
     return {"device": device, **_machine(device), "bytes_per_second": bandwidth, "cases": records}
 
@@ -85,6 +99,16 @@ def measure(chosen: Mapping[str, Sequence[Case]], seconds: float | None) -> Reco
             for name, side in case.build(data, device).sides.items():
                 record["sides"][name]["peak_bytes"] = memory.peak_bytes(side, device)
     return {"input": "real" if data.real else "generated", **_software(list(chosen)), "devices": devices}
+
+
+def measure_sweep(chosen: Mapping[str, Sequence[Case]], seconds: float | None) -> Record:
+    """Time each device's cases briefly, and measure no memory. The result is the run's JSON."""
+    data = inputs.load()
+    devices = [
+        _time_device(device, cases, data, SWEEP_SECONDS if seconds is None else seconds)
+        for device, cases in chosen.items()
+    ]
+    return {"sweep": True, **_software(list(chosen)), "devices": devices}
 
 
 def measure_model(devices: Sequence[str], seconds: float | None) -> Record:

@@ -60,6 +60,16 @@ def clock_for(device: str) -> Clock:
     return event_clock
 
 
+def repeating(clock: Clock, calls: int) -> Clock:
+    """The mean of `calls` calls in a row, for work so short that reading the clock would count."""
+
+    def repeat(call: Callable[[], Any]) -> None:
+        for _ in range(calls):
+            call()
+
+    return clock if calls == 1 else lambda call: clock(lambda: repeat(call)) / calls
+
+
 def alternate(
     sides: Mapping[str, Side], clock: Clock, seconds: float, rounds: int | None = None
 ) -> dict[str, list[float]]:

@@ -9,7 +9,7 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
-from benchmarks import cases, inputs, memory, models, report, timing
+from benchmarks import cases, inputs, memory, models, pooling, report, timing
 from benchmarks.__main__ import main
 
 
@@ -46,17 +46,17 @@ def test_a_disagreeing_peer_fails_the_run(command, monkeypatch, capsys):
     assert command("--only", "box_iou") == 1
     printed = capsys.readouterr()
     assert "RESULTS DIFFER" in printed.out
-    assert "cpu box_iou: torchvision disagrees" in printed.err
+    assert "cpu box_iou, 128×12,000: torchvision disagrees" in printed.err
 
 
 @pytest.mark.parametrize("case", cases.cases("cuda"), ids=lambda case: case.name)
 def test_each_case_agrees_and_notices_one_wrong_value(case, monkeypatch):
-    monkeypatch.setattr(cases, "MAP", (1, 2, 38, 50))
-    monkeypatch.setattr(cases, "PYRAMID", (2, 2, 800, 1344))
+    monkeypatch.setattr(pooling, "MAP", (1, 2, 38, 50))
+    monkeypatch.setattr(pooling, "PYRAMID", (2, 2, 800, 1344))
     full = inputs.load()
     data = inputs.Proposals(False, full.boxes[:1500], full.scores[:1500], full.rois_test, full.rois_test)
     work = case.build(data, "cpu")
-    ours, theirs = (work.sides[name].result() for name in (cases.OURS, cases.TORCHVISION))
+    ours, theirs = (work.sides[name].result() for name in ("roiops", "torchvision"))
     work.check(ours, theirs)
     assert not torch.are_deterministic_algorithms_enabled()
     last = theirs[-1] if isinstance(theirs, tuple) else theirs
