@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from detector.config import ModelConfig
     from detector.inference import detect
-    from detector.model import FasterRCNN, FastRCNN
+    from detector.model import FasterRCNN, FastRCNN, PaddedDetector
     from detector.model_file import load_model, save_model
 
-__all__ = ["FastRCNN", "FasterRCNN", "ModelConfig", "detect", "load_model", "save_model"]
+__all__ = ["FastRCNN", "FasterRCNN", "ModelConfig", "PaddedDetector", "detect", "load_model", "save_model"]
 
 
 def __getattr__(name: str) -> Any:

@@ -58,7 +58,7 @@ def training_crop(
         whole = torch.from_numpy((given - np.tile(start, 2)) * np.tile([width, height] / span, 2)).float()
         if flip:
             whole[:, [0, 2]] = width - whole[:, [2, 0]]
-        boxes = clip_boxes(whole, (height, width))
+        boxes = clip_boxes(whole, torch.tensor([height, width]))
         return boxes, _area(boxes) < MIN_VISIBLE * _area(whole)
 
     boxes, cut = carry(sample.boxes)

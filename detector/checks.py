@@ -20,6 +20,33 @@ def check_images(images: Sequence[Tensor]) -> None:
             raise ValueError(f"images[{i}] must be [3, H, W], got {list(image.shape)}")
 
 
+def check_batch(batch: Tensor, sizes: Tensor) -> None:
+    """Raise unless these have the shapes of a padded batch and its sizes. No value is read."""
+    _check_tensor("batch", batch, ("B", 3, "H", "W"), batch)
+    if not batch.is_floating_point():
+        raise TypeError(f"batch must be a float tensor with values from 0 to 1, got {batch.dtype}")
+    _check_tensor("sizes", sizes, (batch.shape[0], 2), batch)
+
+
+def check_padded_proposals(proposals: Tensor, counts: Tensor, batch: Tensor) -> None:
+    """Raise unless these have the shapes of the batch's padded proposals and their counts."""
+    _check_tensor("proposals", proposals, (batch.shape[0], "R", 4), batch)
+    _check_tensor("counts", counts, (batch.shape[0],), batch)
+
+
+def _check_tensor(name: str, tensor: Tensor, shape: tuple[int | str, ...], batch: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dim() != len(shape) or any(
+        side == 0 if isinstance(needed, str) else side != needed
+        for side, needed in zip(tensor.shape, shape, strict=True)
+    ):
+        needs = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must be [{needs}] and not empty, got {list(tensor.shape)}")
+    if tensor.device != batch.device:
+        raise ValueError(f"{name} must be on the batch's device, {batch.device}, got {tensor.device}")
+
+
 def check_proposals(proposals: Sequence[Tensor], images: int) -> None:
     """Raise unless each image has a tensor of finite boxes."""
     if len(proposals) != images:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.losses import head_loss
+from detector.selection import likely_classes
 from detector.targets import Examples
 from roiops import decode_boxes, encode_boxes
 
@@ -40,9 +41,14 @@ class Head(nn.Module):
         return head_loss(logits, deltas, labels, wanted)
 
     @staticmethod
-    def decode(regions: Tensor, logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
-        """Boxes `[R, K, 4]` and scores `[R, K]` from `forward`'s output."""
-        return decode_boxes(deltas, regions, DELTA_WEIGHTS), logits.softmax(dim=1)[:, 1:]
+    def decode(
+        regions: Tensor, logits: Tensor, deltas: Tensor, min_score: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Boxes `[R, C, 4]`, labels and scores `[R, C]` of the classes that may score above `min_score`."""
+        scores = logits.softmax(dim=1)[:, 1:]
+        classes = likely_classes(scores, min_score)
+        deltas = deltas.gather(1, classes[..., None].expand(-1, -1, 4))
+        return decode_boxes(deltas, regions, DELTA_WEIGHTS), classes + 1, scores.gather(1, classes)
 
 
 def linear_layer(inputs: int, outputs: int, rank: int | None = None) -> nn.Module:

@@ -34,6 +34,7 @@ def save_model(model: RCNN, path: str | Path, extra: dict[str, Tensor] | None = 
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
         "config": json.dumps(asdict(model.config)),
+        "trained_on": " ".join(sorted(model.trained_on)),
     }
     write_atomically(Path(path), safetensors.torch.save(weights, header))
 
@@ -57,6 +58,7 @@ def load_model(path: str | Path, device: str | torch.device = "cpu") -> RCNN:
         model = _build(parse_config(ModelConfig, header.get("config", "")), weights)
     except (ValueError, TypeError, RuntimeError, DetectorError) as error:
         raise DetectorError(f"{path}: damaged model file: {error}") from error
+    model.trained_on = frozenset(header.get("trained_on", "").split())
     return model.to(device).eval()
 
 

@@ -1,17 +1,36 @@
-"""From many scored boxes to a few: the proposals of the RPN and the detections of the head."""
+"""From the head's many scored boxes to a few detections, in fixed shapes."""
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from roiops import batched_nms, decode_boxes, nms
+from roiops import padded_nms
 
 MIN_SIDE = 1.0
 
 
-def clip_boxes(boxes: Tensor, size: tuple[int, int]) -> Tensor:
-    """Clip `[..., 4]` boxes to an image of `(height, width)`."""
-    height, width = size
-    return boxes.clamp(min=0).minimum(boxes.new_tensor([width, height, width, height]))
+class PaddedDetections(NamedTuple):
+    """Each image's detections, best first. The rows from its count on are 0."""
+
+    boxes: Tensor  # [B, D, 4]
+    labels: Tensor  # [B, D], from 1
+    scores: Tensor  # [B, D]
+    counts: Tensor  # [B]
+
+    def unpadded(self) -> list[dict[str, Tensor]]:
+        """A dict of `boxes`, `labels` and `scores` per image. This waits for the device."""
+        return [
+            {"boxes": self.boxes[i, :n], "labels": self.labels[i, :n], "scores": self.scores[i, :n]}
+            for i, n in enumerate(self.counts.tolist())
+        ]
+
+
+def clip_boxes(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """Clip `[..., N, 4]` boxes to images of `sizes` `[..., 2]`, as height and width."""
+    corner = sizes.flip(-1).to(boxes.dtype)
+    return boxes.clamp(min=0).minimum(torch.cat([corner, corner], dim=-1).unsqueeze(-2))
 
 
 def has_area(boxes: Tensor) -> Tensor:
@@ -19,29 +38,34 @@ def has_area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2:] - boxes[..., :2] >= MIN_SIDE).all(dim=-1)
 
 
-def select_proposals(
-    anchors: Tensor,
-    logits: Tensor,
-    deltas: Tensor,
-    size: tuple[int, int],
-    pre_nms: int,
-    post_nms: int,
-    iou_threshold: float,
-) -> Tensor:
-    """One image's proposals `[<= post_nms, 4]`, best first, from its `pre_nms` best anchors."""
-    best = logits.argsort(descending=True, stable=True)[:pre_nms]
-    boxes = clip_boxes(decode_boxes(deltas[best], anchors[best]), size)
-    usable = has_area(boxes)
-    boxes, scores = boxes[usable], logits[best][usable].float()
-    return boxes[nms(boxes, scores, iou_threshold, post_nms)]
+def likely_classes(scores: Tensor, min_score: float) -> Tensor:
+    """Rising indices `[R, C]` into probabilities `[R, K]` that include all those above `min_score`.
+
+    A row sums to at most 1, so no more than `1 / min_score` of it can pass, however many classes there are.
+    """
+    rois, classes = scores.shape
+    if min_score * (classes - 1) <= 1:
+        return torch.arange(classes, device=scores.device).expand(rois, classes)
+    return scores.topk(math.ceil(1 / min_score), sorted=False).indices.sort().values
 
 
 def select_detections(
-    boxes: Tensor, scores: Tensor, size: tuple[int, int], min_score: float, iou_threshold: float, limit: int
-) -> dict[str, Tensor]:
-    """One image's detections, best first, by per-class NMS over `boxes` `[R, K, 4]` and `scores` `[R, K]`."""
-    boxes = clip_boxes(boxes, size)
-    roi, column = torch.nonzero((scores > min_score) & has_area(boxes), as_tuple=True)
-    boxes, scores = boxes[roi, column], scores[roi, column]
-    keep = batched_nms(boxes, scores, column, iou_threshold, limit)
-    return {"boxes": boxes[keep], "labels": column[keep] + 1, "scores": scores[keep]}
+    boxes: Tensor,
+    labels: Tensor,
+    scores: Tensor,
+    sizes: Tensor,
+    min_score: float,
+    iou_threshold: float,
+    limit: int,
+) -> PaddedDetections:
+    """Per-class NMS over `boxes` `[B, N, 4]` with `labels` and `scores` `[B, N]`, in images of `sizes`."""
+    boxes = clip_boxes(boxes, sizes)
+    scores = scores.masked_fill(~has_area(boxes), -math.inf)
+    keep, counts = padded_nms(boxes, scores, iou_threshold, limit, labels, min_score)
+    padding, rows = keep < 0, keep.clamp(min=0)
+    return PaddedDetections(
+        boxes.gather(1, rows[..., None].expand(-1, -1, 4)).masked_fill(padding[..., None], 0),
+        labels.gather(1, rows).masked_fill(padding, 0),
+        scores.gather(1, rows).masked_fill(padding, 0),
+        counts,
+    )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from detector.config import TrainConfig
 from detector.model import RCNN, FasterRCNN, Losses
 from detector.targets import Target
-from detector.transforms import batch_images, size_of
+from detector.transforms import batch_images, normalise, unbatch_boxes
 
 PARTS: dict[str, list[tuple[str, ...]]] = {
     "joint": [("trunk", "rpn", "head")],
@@ -72,9 +72,12 @@ class StagedModel(nn.Module):
             return model(images, [target["proposals"] for target in targets], targets, resize=False)
         if self.spare is None:
             return model(images, targets, resize=False)
-        batch = batch_images(images, model.trunk.mean, model.trunk.std)
-        features, sizes = model.trunk(batch), [size_of(image) for image in images]
+        batch, sizes = batch_images(images)
+        batch = normalise(batch, sizes, model.trunk.mean, model.trunk.std)
+        features = model.trunk(batch)
         if "rpn" in parts:
-            return model.propose(features, sizes, targets)[1]
-        proposals, _ = model.propose(self.spare(batch) if "trunk" in parts else features, sizes)
+            anchors, logits, deltas = model.rpn(features)
+            return model.rpn_losses(anchors, logits, deltas, sizes, targets)
+        anchors, logits, deltas = model.rpn(self.spare(batch) if "trunk" in parts else features)
+        proposals = unbatch_boxes(*model.propose(anchors, logits, deltas, sizes))
         return model.head_losses(features, proposals, targets)

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from detector.matching import BACKGROUND, IGNORED, label_matches, match_boxes
 from detector.sampling import sample_labels
+from roiops import match_boxes
+
+BACKGROUND, IGNORED = -1, -2  # as match_boxes gives them
 
 Target = dict[str, Tensor]  # boxes [M, 4], labels [M] and, optionally, ignored [M]
 
@@ -49,6 +51,15 @@ def roi_examples(
     below, between = matches == BACKGROUND, matches == IGNORED
     matches = matches.masked_fill(between, BACKGROUND).masked_fill(below & (iou[0] > 0), IGNORED)
     return _sample(matches, target, count, 0.25, balance)
+
+
+def label_matches(matches: Tensor, target: Target) -> Tensor:
+    """The class to learn for each match: 0 for background, and -1 where there is nothing to learn."""
+    labels = target["labels"]
+    if "ignored" in target:
+        labels = labels.masked_fill(target["ignored"].bool(), -1)
+    # IGNORED and BACKGROUND index the two appended entries from the end.
+    return torch.cat([labels, labels.new_tensor([-1, 0])])[matches]
 
 
 def _sample(matches: Tensor, target: Target, count: int, foreground_share: float, balance: bool) -> Examples:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from detector.batches import Batch, Batches, sampling_seed
 from detector.config import TrainConfig
 from detector.data import Dataset
+from detector.data.fingerprints import fingerprints
 from detector.errors import DetectorError
 from detector.inference import prepare
 from detector.loss_log import append_row, rewind_log
@@ -34,6 +35,7 @@ def train(model: RCNN, dataset: Dataset, config: TrainConfig, run: Run | None = 
     """
     rank, world = place()
     prepare(model, [sample.path for sample in dataset.samples[rank::world]])
+    model.trained_on |= fingerprints(dataset.samples)
     staged = StagedModel(model, config.method)
     start, state = (run.step, run.state) if run else (0, {})
     if state and staged.spare is not None:

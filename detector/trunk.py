@@ -21,6 +21,9 @@ PADDINGS = ((STRIDE, 0), (2 * STRIDE, 0), (STRIDE, STRIDE))
 class Trunk(nn.Module):
     """Maps normalised images `[B, 3, H, W]` to features `[B, channels, H / 16, W / 16]`."""
 
+    mean: Tensor  # [3, 1, 1], of the images that its weights expect
+    std: Tensor
+
     def __init__(self, name: str, pretrained: bool) -> None:
         super().__init__()
         options = _feature_options(name)
@@ -35,8 +38,9 @@ class Trunk(nn.Module):
         self.body: nn.Module = body
         self.strides: list[int] = body.feature_info.reduction()
         self.channels: int = body.feature_info.channels()[-1]
-        self.mean: tuple[float, ...] = tuple(body.pretrained_cfg["mean"])
-        self.std: tuple[float, ...] = tuple(body.pretrained_cfg["std"])
+        for statistic in ("mean", "std"):
+            values = torch.tensor(body.pretrained_cfg[statistic], dtype=torch.float32)
+            self.register_buffer(statistic, values[:, None, None], persistent=False)
         self.channel_last = getattr(body, "output_fmt", None) == "NHWC"
         for padding in PADDINGS:
             self.padding = padding

@@ -15,8 +15,8 @@ from detector.data import Dataset
 from detector.evaluate import evaluate
 from detector.images import read_image, to_tensor
 from detector.model import RCNN, FasterRCNN
-from detector.selection import clip_boxes, has_area, select_proposals
-from detector.transforms import resize_boxes
+from detector.selection import MIN_SIDE
+from detector.transforms import batch_boxes, resize_boxes, unbatch_boxes
 
 Proposals = Mapping[Path, Tensor]  # in each image's own pixels, best first
 
@@ -32,8 +32,9 @@ class Pipeline:
         for path in self.sizes:
             image = to_tensor(read_image(path))
             with self._timed("trunk"):
-                features, (size,) = model.features([image])
-            self._maps[path] = features, size
+                batch, sizes = model.batch([image])
+                features = model.features(batch, sizes)
+            self._maps[path] = features, sizes
 
     def milliseconds(self, stage: str) -> float:
         """The median time for one image since this was last asked: of "trunk", "rpn" or "head"."""
@@ -44,18 +45,20 @@ class Pipeline:
         model, generator = self.model, torch.Generator().manual_seed(0)
         assert isinstance(model, FasterRCNN)
         proposals = {}
-        for path, (features, size) in self._maps.items():
+        for path, (features, sizes) in self._maps.items():
             with self._timed("rpn"):
-                anchors, (logits,), (deltas,) = model.rpn(features)
-                boxes = select_proposals(
+                anchors, logits, deltas = model.rpn(features)
+                padded, _, counts = roiops.propose(
                     anchors,
                     logits if objectness else torch.rand(logits.shape, generator=generator),
                     deltas if regression else torch.zeros_like(deltas),
-                    size,
+                    sizes,
                     model.config.test_proposals[0],
                     count,
                     model.config.proposal_nms if objectness else 1.0,
+                    MIN_SIDE,
                 )
+            (boxes,), (size,) = unbatch_boxes(padded, counts), sizes.tolist()
             proposals[path] = resize_boxes(boxes, size, self.sizes[path])
         return proposals
 
@@ -63,10 +66,11 @@ class Pipeline:
         """The mAP of the model's head on these proposals, or that of another head on the same trunk."""
 
         def detect(path: Path) -> dict[str, Tensor]:
-            features, size = self._maps[path]
-            rois = clip_boxes(resize_boxes(proposals[path], self.sizes[path], size), size)
+            features, sizes = self._maps[path]
+            (size,) = sizes.tolist()
+            rois = batch_boxes([resize_boxes(proposals[path], self.sizes[path], size)])
             with self._timed("head"):
-                (found,) = (head or self.model).detect(features, [rois[has_area(rois)]], [size])
+                (found,) = (head or self.model).detect(features, sizes, *rois).unpadded()
             return found | {"boxes": resize_boxes(found["boxes"], size, self.sizes[path])}
 
         self._seconds.pop("head", None)

@@ -17,8 +17,10 @@ from detector.text import counted
 def run(args: Namespace) -> None:
     """Print AP per class and the means."""
     model = load_model(args.model, pick_device(args.device))
-    dataset = read_split(args.data, args.split)
+    dataset = read_split(args.data, args.split, model.trained_on)
     say_notes(dataset)
+    if dataset.held_out is None:
+        say(f"the model does not record its training images, so '{dataset.split}' may not be held out")
     if args.plot:
         _check_plot(args.plot, dataset)
     say(f"scoring on '{dataset.split}', {counted(len(dataset.samples), 'image')}")

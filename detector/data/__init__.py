@@ -1,9 +1,10 @@
 """Labelled images from PASCAL VOC, COCO and YOLO files. Nothing here imports torch."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
+from detector.data.fingerprints import file_fingerprint, fingerprints, unseen
 from detector.data.formats import open_source
 from detector.data.samples import read_samples
 from detector.data.splits import Splits
@@ -16,14 +17,30 @@ __all__ = ["Dataset", "Sample", "open_splits", "read_split", "read_training_data
 MAX_REPORTED = 20
 
 
-def read_split(root: str | Path, split: str | None = None) -> Dataset:
-    """Read one split, by default the best held-out one. A broken file raises `DetectorError`."""
+def read_split(root: str | Path, split: str | None = None, trained_on: Set[str] = frozenset()) -> Dataset:
+    """Read one split, by default the best held-out one. A broken file raises `DetectorError`.
+
+    `trained_on` is a model's attribute of that name. Without it, no split is known to be held out.
+    """
     source, splits = open_splits(root)
-    name = splits.best_held_out() if split is None else splits.resolve(split)
-    overlap = splits.overlap_notes(name)
-    notes = [*splits.notes, *overlap, *_left_out(source)]
-    dataset = _read(splits.entries(name), name, notes, source.all_notes())
-    return replace(dataset, held_out=not overlap)
+
+    def known(path: Path) -> bool:
+        return path.is_file() and file_fingerprint(path) in trained_on
+
+    name = splits.best_held_out(known if trained_on else None) if split is None else splits.resolve(split)
+    dataset = _read(splits.entries(name), name, [*splits.notes, *_left_out(source)], source.all_notes())
+    total = len(dataset.samples)
+    if not trained_on:
+        overlap = splits.overlap_notes(name)
+    elif seen := total - len(unseen(dataset.samples, trained_on)):
+        overlap = [
+            f"'{name}' is not held out: the model was trained on {seen} of its {counted(total, 'image')}, "
+            "and scores too well on those"
+        ]
+    else:
+        overlap = []
+    held_out = False if overlap else True if trained_on else None
+    return replace(dataset, notes=[*overlap, *dataset.notes], held_out=held_out)
 
 
 def read_training_data(root: str | Path, split: str | None = None) -> tuple[Dataset, Dataset | None]:
@@ -51,7 +68,12 @@ def read_training_data(root: str | Path, split: str | None = None) -> tuple[Data
             errors.append(str(error))
     if errors:
         raise DetectorError("\n".join(errors))
-    return datasets[0], replace(datasets[1], held_out=True) if held_out else None
+    training, validation = datasets
+    apart = unseen(validation.samples, fingerprints(training.samples)) if held_out else []
+    if copies := len(validation.samples) - len(apart):
+        note = f"'{val}' repeats {counted(copies, 'image')} of '{name}'; those are not used to validate"
+        training = replace(training, notes=[note, *training.notes])
+    return training, replace(validation, samples=apart, held_out=True) if apart else None
 
 
 def open_splits(root: str | Path) -> tuple[Source, Splits]:

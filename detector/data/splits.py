@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from detector.data.names import STANDARD, split_named
 from detector.data.pairing import key
@@ -65,10 +66,15 @@ class Splits:
         seen = {entry.path for entry in self.entries(training)} if training else set()
         return [entry for entry in self.entries(name) if entry.path not in seen]
 
-    def best_held_out(self) -> str:
-        """The split to score on: one that shares no image with training, if there is any."""
+    def best_held_out(self, trained_on: Callable[[Path], bool] | None = None) -> str:
+        """The split to score on: one with no training image, if there is any.
+
+        `trained_on` tells which images those are. Without it, they are the default training split's.
+        """
+        default = {entry.path for entry in self.entries(self.training)} if self.training else set()
+        seen = trained_on or default.__contains__
         names = [name for name in ("test", "holdout", "val", "unlisted") if name in self.given]
-        apart = (name for name in names if len(self.unseen(name, self.training)) == len(self.given[name]))
+        apart = (name for name in names if not any(seen(entry.path) for entry in self.given[name]))
         return next(apart, names[0] if names else self.training or ALL)
 
     def overlap_notes(self, name: str) -> list[str]:

@@ -32,7 +32,7 @@ class Dataset:
     notes: Sequence[str] = ()
     split: str = "all"
     category_ids: Mapping[str, int] = field(default_factory=dict)  # by class name; empty unless COCO
-    held_out: bool = False  # whether it shares no image with the split that is trained on
+    held_out: bool | None = None  # whether it shares no image with a model's training; None if unknown
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import pytest
 import torch
 
@@ -5,6 +8,28 @@ from detector.cli import main
 from detector.config import ModelConfig
 from detector.model import FasterRCNN
 from detector.scenes import write_scenes
+
+# Set on import, because matplotlib writes its font cache while the tests are collected.
+CACHES = tempfile.TemporaryDirectory(prefix="roiops-tests-")
+os.environ.update({name: f"{CACHES.name}/{name}" for name in ("ROIOPS_CACHE", "MPLCONFIGDIR", "HF_HOME")})
+
+
+def pytest_unconfigure():
+    CACHES.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def no_loss_plot(monkeypatch):
+    """Drawing takes longer than a short run's training. A test that wants the plot undoes this."""
+    monkeypatch.setattr("detector.commands.train.plot_log", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def threads_restored():
+    """Resuming a run sets torch's thread count for the whole process."""
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
@@ -29,15 +54,6 @@ def scenes(tmp_path_factory):
     root = tmp_path_factory.mktemp("scenes")
     write_scenes(root, {"train": 100, "test": 12})
     return root
-
-
-@pytest.fixture(scope="session")
-def trained(scenes, tmp_path_factory):
-    """The file of a model that `rcnn train` has fitted to the scenes."""
-    out = tmp_path_factory.mktemp("run")
-    options = "--from-scratch --trunk test_resnet --min-size 112 --batch-size 2 --steps 250 --device cpu"
-    assert main(["train", str(scenes), "--out", str(out), *options.split()]) == 0
-    return out / "model.safetensors"
 
 
 @pytest.fixture

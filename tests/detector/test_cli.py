@@ -12,21 +12,71 @@ import torch
 from faster_coco_eval import COCO
 from PIL import Image
 
+import detector
 from detector import demo
+from detector.cli import main
 from detector.data import read_split
-from detector.model_file import save_model
+from detector.evaluate import evaluate
+from detector.images import read_image, to_tensor
+from detector.model_file import load_model, save_model
 from detector.report import output_names
 from detector.scenes import write_scenes
 from roiops import box_iou
 
 
-def test_training_learns_and_eval_prints_only_json(trained, scenes):
-    command = [sys.executable, "-m", "detector", "eval", trained, scenes, "--split", "test", "--json"]
-    result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+@pytest.fixture(scope="module")
+def trained(scenes, tmp_path_factory):
+    """The file of a model that `rcnn train` has fitted to the scenes. All its tests are in this file,
+    so that only one worker trains it."""
+    out = tmp_path_factory.mktemp("run")
+    options = "--from-scratch --trunk test_resnet --min-size 112 --batch-size 2 --steps 250 --device cpu"
+    assert main(["train", str(scenes), "--out", str(out), *options.split()]) == 0
+    return out / "model.safetensors"
+
+
+def test_training_learns_and_eval_prints_only_json(rcnn, trained, scenes):
+    result = json.loads(rcnn("eval", trained, scenes, "--split", "test", "--json")[1])
     assert list(result["ap50"]) == ["cross", "disc", "triangle"]
     assert result["map50"] == pytest.approx(sum(result["ap50"].values()) / 3)
     assert 0.6 < result["map50"] <= 1
     assert result["images"] == 12
+
+
+@torch.no_grad()
+def test_boxes_are_in_the_pixels_of_each_given_image(trained, scenes):
+    image = read_image(read_split(scenes, "test").samples[0].path)
+    images = [to_tensor(image), to_tensor(image.resize((image.width * 3, image.height * 3)))]
+    small, large = load_model(trained)(images)
+    assert box_iou(small["boxes"][:1] * 3, large["boxes"]).max() > 0.8
+
+
+def test_detection_takes_three_lines_and_importing_the_package_is_light(trained, scenes):
+    found = detector.detect(detector.load_model(trained), str(scenes / "JPEGImages/test_0000.jpg"))
+    assert found["scores"][0] > 0.5
+    subprocess.run(
+        [sys.executable, "-c", "import sys, detector; assert 'torch' not in sys.modules"], check=True
+    )
+
+
+def test_compress_halves_the_layers_and_keeps_the_accuracy(rcnn, trained, scenes, tmp_path):
+    path = tmp_path / "new/small.safetensors"
+    status, out, _ = rcnn("compress", trained.parent, "--out", path)
+    assert status == 0
+    assert re.search(r"before .* MB .* ms\nafter .* MB .* ms", out)
+    whole, small = load_model(trained), load_model(path)
+    for name in ("fc6", "fc7"):
+        counts = [sum(w.numel() for w in getattr(m.head, name).parameters()) for m in (whole, small)]
+        assert counts[1] <= counts[0] / 2
+    dataset = read_split(scenes, "test")
+    assert evaluate(small, dataset).map50 >= evaluate(whole, dataset).map50 - 0.01
+    for words, message in (
+        ([path], "--overwrite"),
+        ([trained, "--overwrite"], "is the model to compress"),
+        ([tmp_path / "b", "--ranks", 8, 257], "fc7 must be from 1 to 256"),
+    ):
+        status, _, err = rcnn("compress", trained, "--out", *words)
+        assert status == 1
+        assert message in err
 
 
 def test_eval_matches_classes_by_name(rcnn, trained, scenes, tmp_path):
@@ -174,8 +224,9 @@ def test_inspect_counts_each_image_once_and_needs_no_torch(tmp_path):
     for path in (tmp_path / "Annotations").iterdir():
         path.write_text(f"<annotation>{''.join(objects)}</annotation>")
     (tmp_path / "JPEGImages/train_0002.jpg").write_text("text")
-    script = "import sys, detector.cli as c; s = c.main(); sys.exit(9 if 'torch' in sys.modules else s)"
-    done = subprocess.run([sys.executable, "-c", script, "inspect", tmp_path, "--json"], capture_output=True)
+    command = [sys.executable, "-X", "importtime", "-m", "detector", "inspect", tmp_path, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert {"numpy", "torch"} & set(done.stderr.split()) == {"numpy"}
     summary = json.loads(done.stdout)
     assert done.returncode == 1
     assert (summary["images"], summary["boxes"], summary["ignored_boxes"]) == (3, {"a": 3}, {"b": 3})
@@ -189,9 +240,9 @@ def test_inspect_counts_each_image_once_and_needs_no_torch(tmp_path):
 
 
 def test_the_demo_runs_twice(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(demo, "SCENES", {"train": 8, "test": 2})
+    monkeypatch.setattr(demo, "SCENES", {"train": 4, "test": 2})
     for _ in range(2):
-        assert demo.main(["--out", str(tmp_path), "--steps", "2"]) == 0
+        assert demo.main(["--out", str(tmp_path), "--steps", "1"]) == 0
         assert "mAP50" in capsys.readouterr().out
     written = sorted(path.name for path in (tmp_path / "detections").glob("[!.]*"))
     assert written == ["detections.json", "test_0000.jpg", "test_0001.jpg"]

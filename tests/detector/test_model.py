@@ -1,23 +1,21 @@
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
-import detector
 from detector import FasterRCNN, FastRCNN
 from detector.compress import compress
-from detector.data import read_split
 from detector.errors import DetectorError
-from detector.images import read_image, to_tensor
-from detector.model_file import load_model
-from detector.transforms import batch_images, input_scale
+from detector.transforms import batch_images, input_scale, normalise, unbatch_boxes
 from detector.trunk import Trunk
-from roiops import box_iou
 
 TARGET = {"boxes": torch.tensor([[10.0, 20, 50, 60]]), "labels": torch.tensor([2])}
 EMPTY = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)}
+
+
+def proposals_of(model, images):
+    batch, sizes = model.batch(images)
+    return unbatch_boxes(*model.propose(*model.rpn(model.features(batch, sizes)), sizes))
 
 
 def test_training_gives_torchvisions_losses_and_reaches_every_weight(model):
@@ -52,14 +50,6 @@ def test_detections_lie_in_the_image_best_first(model, size):
     assert (found["boxes"] >= 0).all()
     assert (found["boxes"][:, 2:] <= torch.tensor(size[::-1])).all()
     assert (found["scores"].diff() <= 0).all()
-
-
-@torch.no_grad()
-def test_boxes_are_in_the_pixels_of_each_given_image(trained, scenes):
-    image = read_image(read_split(scenes, "test").samples[0].path)
-    images = [to_tensor(image), to_tensor(image.resize((image.width * 3, image.height * 3)))]
-    small, large = load_model(trained)(images)
-    assert box_iou(small["boxes"][:1] * 3, large["boxes"]).max() > 0.8
 
 
 @pytest.mark.parametrize(
@@ -98,7 +88,7 @@ def test_fast_rcnn_on_the_rpns_proposals_is_faster_rcnn(model):
     fast = FastRCNN(replace(model.config, has_rpn=False)).eval()
     assert fast.load_state_dict(model.state_dict(), strict=False).missing_keys == []
     images = [torch.rand(3, 48, 64)]  # the model doubles this
-    (proposals,), _ = model.eval().propose(*model.features(images))
+    (proposals,) = proposals_of(model.eval(), images)
     torch.testing.assert_close(fast(images, [proposals / 2]), model(images))
     for none in (torch.zeros(0, 4), torch.tensor([[500, 500, 600, 600]])):
         assert len(fast(images, [none])[0]["boxes"]) == 0
@@ -112,8 +102,9 @@ def test_fast_rcnn_on_the_rpns_proposals_is_faster_rcnn(model):
 @torch.no_grad()
 def test_only_roi_align_sees_a_shift_within_a_cell(model, pooler, sees_shift):
     model = FasterRCNN(replace(model.config, pooler=pooler)).eval()
-    features, sizes = model.features([torch.rand(3, 96, 96)])
-    a, b = (model.detect(features, [torch.tensor([[16.0, 16, 64, 64]]) + d], sizes)[0] for d in (0, 4))
+    batch, sizes = model.batch([torch.rand(3, 96, 96)])
+    features, roi = model.features(batch, sizes), torch.tensor([[[16.0, 16, 64, 64]]])
+    a, b = (model.detect(features, sizes, roi + d, torch.tensor([1])).unpadded()[0] for d in (0, 4))
     assert (b["boxes"] - a["boxes"]).mean().item() == pytest.approx(4 * sees_shift, abs=0.1)
     assert torch.equal(a["scores"], b["scores"]) != sees_shift
 
@@ -122,8 +113,7 @@ def test_boxes_and_losses_stay_float32_under_autocast(model):
     images = [torch.rand(3, 80, 120)]
     with torch.autocast("cpu", torch.bfloat16):
         losses = model(images, [TARGET])
-        features, sizes = model.features(images)
-        proposals, _ = model.propose(features, sizes)
+        features, proposals = model.features(*model.batch(images)), proposals_of(model, images)
         (found,) = model.eval()(images)
     assert features.dtype == torch.bfloat16
     assert {value.dtype for value in [*losses.values(), *proposals, found["boxes"]]} == {torch.float32}
@@ -141,14 +131,6 @@ def test_compression_is_the_truncated_svd(model):
         assert first.bias is None and torch.equal(second.bias, whole.bias)
     pooled = torch.rand(4, model.trunk.channels, 7, 7)
     torch.testing.assert_close(compress(smaller, (16, 16)).head(pooled), smaller.head(pooled))
-
-
-def test_detection_takes_three_lines_and_importing_the_package_is_light(trained, scenes):
-    found = detector.detect(detector.load_model(trained), str(scenes / "JPEGImages/test_0000.jpg"))
-    assert found["scores"][0] > 0.5
-    subprocess.run(
-        [sys.executable, "-c", "import sys, detector; assert 'torch' not in sys.modules"], check=True
-    )
 
 
 @pytest.mark.parametrize(
@@ -177,7 +159,8 @@ def test_the_papers_resizing_rule():
 
 
 def test_batches_are_normalised_and_padded_to_whole_cells():
-    batch = batch_images([torch.ones(3, 10, 40), torch.zeros(3, 20, 5)], (0.5,) * 3, (0.25, 0.5, 1))
+    batch, sizes = batch_images([torch.ones(3, 10, 40), torch.zeros(3, 20, 5)])
+    batch = normalise(batch, sizes, torch.full((3, 1, 1), 0.5), torch.tensor([0.25, 0.5, 1])[:, None, None])
     assert batch.shape == (2, 3, 32, 48)
     assert batch.sum(dim=(2, 3)).tolist() == [[800, 400, 200], [-200, -100, -50]]
 

@@ -1,11 +1,10 @@
 """Runs that are stopped and resumed, or spread over processes."""
 
 import csv
-import os
+import multiprocessing
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 from datetime import timedelta
 
@@ -36,13 +35,12 @@ def data(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
-    """A grid for selective search, random weights for ImageNet's, and no plot."""
+    """A grid for selective search, and random weights for ImageNet's."""
     corners = torch.cartesian_prod(torch.arange(0.0, 150, 15), torch.arange(0.0, 100, 15))
     create = timm.create_model
     monkeypatch.setattr(selective_search, "search", lambda _: torch.cat([corners, corners + 44], dim=1))
     monkeypatch.setattr(selective_search, "search_all", lambda _: None)
     monkeypatch.setattr(timm, "create_model", lambda name, _=False, **options: create(name, **options))
-    monkeypatch.setattr("detector.commands.train.plot_log", lambda *_: None)
 
 
 @pytest.fixture
@@ -56,6 +54,27 @@ def stops(monkeypatch):
 
     monkeypatch.setattr(train, "append_row", append)
     return planned
+
+
+@pytest.fixture
+def start():
+    """Starts a script in a new process. These fork from one server, which imports torch only once."""
+    context, processes = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["detector.commands.train"])
+
+    def run(script, **names):
+        processes.append(context.Process(target=exec, args=(script, names)))
+        processes[-1].start()
+        return processes[-1]
+
+    yield run
+    for process in processes:
+        process.kill()
+
+
+def status_of(process):
+    process.join(timeout=300)
+    return process.exitcode
 
 
 def ctrl_c():
@@ -101,19 +120,19 @@ def test_a_resumed_run_ends_as_an_unbroken_one(rcnn, data, tmp_path, stops, opti
     assert rcnn("eval", broken, data)[0] == 0
 
 
-def test_a_run_survives_sigkill_while_it_writes_a_checkpoint(rcnn, data, tmp_path, monkeypatch):
+def test_a_run_survives_sigkill_while_it_writes_a_checkpoint(rcnn, data, tmp_path, monkeypatch, start):
     script = """
-import os, sys
+import os, torch
 from detector.cli import main
 writes = iter([False] * 4 + [True])
 os.fsync = lambda _: next(writes) and os.kill(os.getpid(), 9)
-main(sys.argv[1:])
+torch.set_num_threads(threads)
+main(words)
 """
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     options = [*SCRATCH, "--method", "alternating"]
-    words = [sys.executable, "-c", script, "train", data, "--out", broken, *options]
-    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    assert subprocess.run(list(map(str, words)), env=os.environ | threads).returncode == -signal.SIGKILL
+    words = list(map(str, ["train", data, "--out", broken, *options]))
+    assert status_of(start(script, words=words, threads=torch.get_num_threads())) == -signal.SIGKILL
     assert (load_run(broken)[0].step, len(list(broken.glob(".*.partial")))) == (3, 1)
     assert rcnn("train", data, "--out", whole, *options)[0] == 0
     monkeypatch.undo()
@@ -159,15 +178,17 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(rcnn, data, t
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_processes_train_one_model_on_different_images(data, tmp_path):
+def test_two_processes_train_one_model_on_different_images(data, tmp_path, start):
     script = """
-import os, signal, sys
+import os, signal, torch
 from safetensors.torch import save_file
 from detector import batches, train
 from detector.cli import main
 from detector.commands import train as command
 
-rank, out, seen = os.environ["RANK"], sys.argv[1], []
+os.environ.update(variables)
+torch.set_num_threads(1)
+rank, seen = os.environ["RANK"], []
 def fetch(self, number, inner=batches.Batches.__getitem__):
     seen.append(number)
     if number == 5:  # only the second process is told to stop
@@ -176,10 +197,10 @@ def fetch(self, number, inner=batches.Batches.__getitem__):
 def keep(model, *rest):
     train.train(model, *rest)
     save_file({n: w.detach().contiguous() for n, w in model.named_parameters()}, f"{out}/weights{rank}")
-batches.Batches.__getitem__, command.train = fetch, keep
-assert main(sys.argv[2:]) == 130
+batches.Batches.__getitem__, command.train, command.plot_log = fetch, keep, lambda *_: None
+assert main(words) == 130
 os.environ["MASTER_PORT"] = os.environ["SECOND_PORT"]
-assert main([*sys.argv[2:], "--resume"]) == 0
+assert main([*words, "--resume"]) == 0
 assert seen == list(range(int(rank), 16, 2)), seen
 """
     # torchrun's part: its variables, and its store, which here listens on loopback alone.
@@ -199,21 +220,14 @@ assert seen == list(range(int(rank), 16, 2)), seen
         "WORLD_SIZE": "2",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
     }
     out = tmp_path / "run"
-    words = [tmp_path, "train", data, "--out", out, *SCRATCH, "--method", "alternating", "--device", "cpu"]
+    words = ["train", data, "--out", out, *SCRATCH, "--method", "alternating", "--device", "cpu"]
     processes = [
-        subprocess.Popen(
-            [sys.executable, "-c", script, *map(str, words)], env=os.environ | variables | {"RANK": rank}
-        )
+        start(script, words=list(map(str, words)), out=tmp_path, variables=variables | {"RANK": rank})
         for rank in "01"
     ]
-    try:
-        assert [process.wait(timeout=300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    assert list(map(status_of, processes)) == [0, 0]
     torch.testing.assert_close(
         load_file(tmp_path / "weights0"), load_file(tmp_path / "weights1"), rtol=0, atol=0
     )

@@ -61,7 +61,7 @@ def test_what_is_trained_on_and_what_is_scored(tmp_path, lists, train, val, scor
     listed(tmp_path, lists)
     assert [digits(dataset) for dataset in read_training_data(tmp_path)] == [train, val]
     dataset = read_split(tmp_path)
-    assert (digits(dataset), dataset.held_out) == (scored, held_out)
+    assert (digits(dataset), dataset.held_out) == (scored, None if held_out else False)
     assert ("not held out" not in "".join(dataset.notes)) == held_out
 
 

@@ -1,24 +1,15 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from detector.matching import label_matches, match_boxes
 from detector.sampling import sample_labels
-from detector.selection import select_detections, select_proposals
-from detector.targets import anchor_examples, roi_examples
+from detector.selection import select_detections
+from detector.targets import anchor_examples, label_matches, roi_examples
 
 
 def strips(*spans):
     return torch.tensor([[a, 0, b, 10] for a, b in spans], dtype=torch.float32).reshape(-1, 4)
-
-
-def test_matching_thresholds_and_best_boxes():
-    truth = strips((0, 10), (100, 110), (500, 510))
-    boxes = strips((0, 8), (0, 5), (0, 2), (100, 102), (108, 110), (109, 110), (300, 310))
-    assert match_boxes(boxes, truth, 0.3, 0.7).tolist() == [0, -2, -1, -1, -1, -1, -1]
-    assert match_boxes(boxes, truth, 0.5, 0.5).tolist() == [0, 0, -1, -1, -1, -1, -1]
-    # Both of the second truth's best boxes match. The third truth overlaps nothing and claims nothing.
-    assert match_boxes(boxes, truth, 0.3, 0.7, keep_best=True).tolist() == [0, -2, -1, 1, 1, -1, -1]
-    assert match_boxes(boxes[:2], strips(), 0.3, 0.7, keep_best=True).tolist() == [-1, -1]
 
 
 def test_an_ignored_box_is_neither_object_nor_background():
@@ -74,19 +65,21 @@ def test_the_background_is_a_band_of_overlap(low, background):
     assert sorted(examples.chosen[examples.labels == 0].tolist()) == background
 
 
-def test_proposals_are_ranked_clipped_and_thinned():
+def test_proposals_are_ranked_clipped_and_thinned(model):
     anchors = strips((0, 10), (1, 10), (90, 120), (200, 210), (40, 50), (60, 70))
     logits, deltas = torch.tensor([3.0, 2, 4, 5, 1, 0]), torch.zeros(6, 4)
     deltas[4, 0] = 0.5
     expected = strips((90, 100), (0, 10), (45, 55))
-    torch.testing.assert_close(select_proposals(anchors, logits, deltas, (10, 100), 5, 9, 0.7), expected)
-    torch.testing.assert_close(select_proposals(anchors, logits, deltas, (10, 100), 5, 2, 0.7), expected[:2])
+    for limit in (9, 2):
+        model.config = replace(model.config, train_proposals=(5, limit))
+        (boxes,), (count,) = model.propose(anchors, logits[None], deltas[None], torch.tensor([[10, 100]]))
+        torch.testing.assert_close(boxes[:count], expected[:limit])
 
 
 def test_detections_are_thinned_within_each_class():
-    boxes = strips((0, 10), (1, 10), (95, 120))[:, None].expand(3, 2, 4)
-    scores = torch.tensor([[0.5, 0.125], [0.375, 0.25], [0.01, 0.75]])
-    found = select_detections(boxes, scores, (10, 100), 0.05, 0.3, 100)
+    boxes = strips((0, 10), (1, 10), (95, 120), (100, 120)).repeat_interleave(2, dim=0)[None]
+    labels, scores = torch.tensor([[1, 2] * 4]), torch.tensor([[0.5, 0.125, 0.375, 0.25, 0.01, 0.75, 1, 1]])
+    (found,) = select_detections(boxes, labels, scores, torch.tensor([[10, 100]]), 0.05, 0.3, 100).unpadded()
     assert found["labels"].tolist() == [2, 1, 2]
     assert found["scores"].tolist() == [0.75, 0.5, 0.25]
     assert torch.equal(found["boxes"], strips((95, 100), (0, 10), (1, 10)))

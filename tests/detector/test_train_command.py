@@ -1,7 +1,5 @@
 import re
 
-from detector.data import read_split
-from detector.evaluate import evaluate
 from detector.model_file import load_model
 from detector.scenes import write_scenes
 
@@ -30,10 +28,11 @@ def test_training_checks_and_scores_a_val_list(rcnn, tmp_path):
     assert (status, "mAP50" in out) == (0, False)
 
 
-def test_mistakes_get_a_message(rcnn, trained, scenes, tmp_path):
-    out = tmp_path / "out"
+def test_mistakes_get_a_message(rcnn, scenes, tmp_path):
+    out, file = tmp_path / "out", tmp_path / "model.safetensors"
+    file.touch()
     for words, message in (
-        (["train", scenes, "--out", trained, *QUICK], "model.safetensors: File exists"),
+        (["train", scenes, "--out", file, *QUICK], "model.safetensors: File exists"),
         (["train", scenes, "--out", out, *QUICK, "--trunk", "nonesuch"], "trunk nonesuch"),
         (["train", scenes, "--out", out, *QUICK, "--steps", 30, "--learning-rate", 1e9], "diverged"),
     ):
@@ -42,24 +41,3 @@ def test_mistakes_get_a_message(rcnn, trained, scenes, tmp_path):
         assert message in err
     assert not (out / "model.safetensors").exists()
     assert load_model(out / "checkpoint.safetensors").config.trunk == "test_resnet"
-
-
-def test_compress_halves_the_layers_and_keeps_the_accuracy(rcnn, trained, scenes, tmp_path):
-    path = tmp_path / "new/small.safetensors"
-    status, out, _ = rcnn("compress", trained.parent, "--out", path)
-    assert status == 0
-    assert re.search(r"before .* MB .* ms\nafter .* MB .* ms", out)
-    whole, small = load_model(trained), load_model(path)
-    for name in ("fc6", "fc7"):
-        counts = [sum(w.numel() for w in getattr(m.head, name).parameters()) for m in (whole, small)]
-        assert counts[1] <= counts[0] / 2
-    dataset = read_split(scenes, "test")
-    assert evaluate(small, dataset).map50 >= evaluate(whole, dataset).map50 - 0.01
-    for words, message in (
-        ([path], "--overwrite"),
-        ([trained, "--overwrite"], "is the model to compress"),
-        ([tmp_path / "b", "--ranks", 8, 257], "fc7 must be from 1 to 256"),
-    ):
-        status, _, err = rcnn("compress", trained, "--out", *words)
-        assert status == 1
-        assert message in err
