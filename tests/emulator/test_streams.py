@@ -16,6 +16,11 @@ CALLS = {
         roiops.roi_pool(torch.ones(1, 1, 4, 4, requires_grad=True), [BOXES], 2).sum().backward()
     ),
     "nms": lambda: roiops.nms(BOXES, torch.ones(2), 0.5),
+    "padded_nms": lambda: roiops.padded_nms(BOXES[None], torch.ones(1, 2), 0.5, 3),
+    "propose": lambda: roiops.propose(
+        BOXES, torch.ones(1, 2), BOXES[None], torch.ones(1, 2), 1, 2, level_sizes=[1, 1]
+    ),
+    "match_boxes": lambda: roiops.match_boxes(BOXES, BOXES, 0.3, 0.7, True),
     "grid_anchors": lambda: roiops.grid_anchors(BOXES, 2, 16),
     "box_iou": lambda: roiops.box_iou(BOXES, BOXES),
     "encode_boxes": lambda: roiops.encode_boxes(BOXES, BOXES),

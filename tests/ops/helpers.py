@@ -46,6 +46,26 @@ def random_boxes(count, field=100, sides=(2, 40), seed=0, dtype=torch.float32):
     return torch.cat([corners, corners + sides[0] + draws[:, 2:] * (sides[1] - sides[0])], dim=1).to(dtype)
 
 
+def in_a_row(count, step, side=10):
+    """Squares that each lie `step` to the right of the last."""
+    return torch.arange(count)[:, None] * torch.tensor([step, 0.0, step, 0]) + torch.tensor(
+        [0, 0, side, side]
+    )
+
+
+def special_scores(*shape, seed=0):
+    """Few values, so that most tie, and among them each that sorts in a way of its own."""
+    pool = torch.tensor([NAN, -NAN, -INF, INF, -3, -0.0, 0, 1, 2])
+    return pool[torch.randint(len(pool), shape, generator=seeded(seed))]
+
+
+def spoiled(values, seed=0):
+    """Boxes or deltas with one value in 20 made NaN or infinite, or 0, which may invert a box."""
+    pool = values.new_tensor([NAN, INF, -INF, -0.0])
+    draws = torch.randint(20 * len(pool), values.shape, generator=seeded(seed))
+    return torch.where(draws < len(pool), pool[draws % len(pool)], values)
+
+
 def random_rois(count, shape, side=None, seed=0):
     """RoIs in cells of a map of `shape`, in no order of image. Some reach over its edges."""
     images, _, height, width = shape

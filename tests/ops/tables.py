@@ -52,6 +52,8 @@ def _samples():
     _, argmax = torch.ops.roiops.roi_pool_with_argmax([features.detach()], rois, [2, 3], True, [1.0], 1.0)
     boxes, others, scores = random_boxes(20, field=30), random_boxes(20, seed=1), normal(20)
     weights = [10.0, 10.0, 5.0, 5.0]
+    pairs, ranked = torch.stack([boxes, others]), normal(2, 20)
+    rpn = (boxes, ranked, normal(2, 20, 4) / 4, torch.tensor([[50, 60], [40, 30]]))
     return {
         "roi_pool": [
             (features, rois, [2, 3], 1.0),
@@ -66,6 +68,18 @@ def _samples():
         "pyramid_roi_align": [([features, coarse], rois, [2, 3], [1.0, 0.5], 1.0, 2, True)],
         "nms": [(boxes, scores, 0.3), (boxes.double(), scores.half(), 0.3, 4)],
         "batched_nms": [(boxes, scores, torch.arange(20) % 3, 0.3), (boxes, scores, scores.sign(), 0.3, 4)],
+        "padded_nms": [
+            (pairs, ranked, 0.3, 12, torch.arange(40).view(2, 20) % 3, -0.2),
+            (pairs.double(), ranked.half(), 0.3, 25),
+        ],
+        "propose": [
+            (*rpn, 8, 18, 0.5, 2.0, [12, 8]),
+            (boxes.double(), ranked.half(), *rpn[2:], 15, 4, 0.7, 0.0, None),
+        ],
+        "match_boxes": [
+            (boxes, boxes[:7] + 3, 0.3, 0.7, True),
+            (boxes.long(), others.double(), 0.1, 0.2, False),
+        ],
         "grid_anchors": [
             (boxes[:3], [4, 5], [16.0, 8.0], 0.5),
             (boxes[:1].double(), [1, 2], [4.0, 4.0], 0.0),
@@ -82,6 +96,18 @@ def _samples():
 # Valid arguments for each op in `torch.ops.roiops`. A first argument that can take a gradient asks for one.
 SAMPLES = _samples()
 each_registered_op = pytest.mark.parametrize("name", SAMPLES)
+each_fixed_shape_stage = pytest.mark.parametrize("name", ["padded_nms", "propose", "match_boxes"])
+
+
+def large_sample(name, seed=0):
+    """Arguments that take a fixed-shape stage through several blocks and chunks, or five threads."""
+    boxes, scores = random_boxes(27_000, 300 + 200 * seed, seed=seed), normal(3, 9000, seed=seed)
+    if name == "padded_nms":
+        return boxes.view(3, -1, 4), scores, 0.3, 3000, scores.flip(1).sign().long(), -0.5
+    if name == "propose":
+        deltas, sizes = normal(3, 9000, 4, seed=seed) / 4, torch.tensor([[300, 400], [90, 80], [500, 200]])
+        return boxes[:9000], scores, deltas, sizes + seed, 2000, 1500, 0.5, 1.0, [6000, 2500, 500]
+    return boxes, random_boxes(150, 300, seed=seed + 9), 0.3, 0.7, True
 
 
 def run_sample(name, arguments):

@@ -27,7 +27,15 @@ from tests.ops.helpers import (
     whole_numbers,
     with_gradient,
 )
-from tests.ops.tables import POOLING_OPS, SAMPLES, each_pooling_op, each_registered_op, run_sample
+from tests.ops.tables import (
+    POOLING_OPS,
+    SAMPLES,
+    each_fixed_shape_stage,
+    each_pooling_op,
+    each_registered_op,
+    large_sample,
+    run_sample,
+)
 
 
 def assert_near_to_cpu(found, name):
@@ -94,6 +102,62 @@ def test_only_an_output_of_unknown_length_waits_and_only_once(cuda, name):
 def test_nms_over_many_chunks_waits_once(cuda):
     boxes, scores = random_boxes(9000, field=900).to(cuda), normal(9000).to(cuda)
     assert waits_in(lambda: roiops.nms(boxes, scores, 0.5)) == 1
+
+
+def refill(arguments, values):
+    for argument, value in zip(arguments, values, strict=True):
+        if torch.is_tensor(argument):
+            argument.copy_(value)
+
+
+@each_fixed_shape_stage
+def test_a_fixed_shape_stage_never_waits(cuda, name):
+    arguments = moved(large_sample(name), cuda)
+    expected = run_sample(name, arguments)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = getattr(roiops, name)(*arguments)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(tree_leaves(found), expected)
+
+
+@each_fixed_shape_stage
+def test_a_captured_stage_replays_on_new_data(cuda, name):
+    arguments, graph = moved(large_sample(name), cuda), torch.cuda.CUDAGraph()
+    first = run_sample(name, arguments)  # also loads the kernels
+    with torch.cuda.graph(graph):
+        found = tree_leaves(getattr(roiops, name)(*arguments))
+    for seed in (1, 2, 0):
+        fresh = moved(large_sample(name, seed), cuda)
+        refill(arguments, fresh)
+        graph.replay()
+        assert_same(found, run_sample(name, fresh))
+        assert torch.equal(found[0], first[0]) == (seed == 0)
+
+
+@each_fixed_shape_stage
+def test_every_launch_of_a_large_stage_is_on_a_side_stream(cuda, name):
+    arguments, fresh = moved([large_sample(name), large_sample(name, 1)], cuda)
+    expected, stream = run_sample(name, fresh), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        run_sample(name, arguments)  # growing the allocator's pool would wait for the device
+        torch.cuda._sleep(100_000_000)  # a kernel on any other stream now reads the old data
+        refill(arguments, fresh)
+        found = run_sample(name, arguments)
+    stream.synchronize()
+    assert_same(found, expected)
+
+
+@each_fixed_shape_stage
+def test_a_fixed_shape_stage_repeats_and_equals_the_cpus(cuda, name):
+    sample = large_sample(name)
+    if name == "propose":
+        sample[2][..., 2:] = 0  # the devices round `exp` differently
+    expected, arguments = run_sample(name, sample), moved(sample, cuda)
+    for _ in range(30):
+        assert_same(run_sample(name, arguments), expected)
 
 
 @each_pooling_op

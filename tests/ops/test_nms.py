@@ -21,6 +21,7 @@ from tests.ops.helpers import (
     assert_same,
     each_dtype,
     each_refusal,
+    in_a_row,
     moved,
     natively,
     normal,
@@ -43,13 +44,6 @@ def kept(device, boxes, threshold, scores=None, classes=None, dtype=torch.float3
     if classes is None:
         assert_same(nms(boxes, scores, threshold), keep)
     return keep.tolist()
-
-
-def in_a_row(count, step, side=10):
-    """Squares that each lie `step` to the right of the last."""
-    return torch.arange(count)[:, None] * torch.tensor([step, 0.0, step, 0]) + torch.tensor(
-        [0, 0, side, side]
-    )
 
 
 def greedy_at_each(boxes, scores, thresholds, classes=None):

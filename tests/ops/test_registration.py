@@ -4,11 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import roiops
 from roiops import _native
 from tests.ops.helpers import assert_near, assert_same, misaligned, moved, natively, on, spaced
-from tests.ops.tables import SAMPLES, each_registered_op, run_sample
+from tests.ops.tables import SAMPLES, each_fixed_shape_stage, each_registered_op, run_sample
 
 
 def test_every_op_has_samples():
@@ -24,6 +26,19 @@ def test_opcheck(device_backend, name):
         op = getattr(torch.ops.roiops, name).default
         results = torch.library.opcheck(op, moved(arguments, device_backend.device), **quick)
         assert set(results.values()) == {"SUCCESS"}
+
+
+@each_fixed_shape_stage
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_shapes_are_known_without_data(name, device):
+    for sample in SAMPLES[name]:
+        with FakeTensorMode():  # with no shape environment, a size that depends on the data would raise
+            fakes = tree_map_only(
+                torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device=device), sample
+            )
+            found = tree_leaves(getattr(roiops, name)(*fakes))
+        expected = [(x.shape, x.stride(), x.dtype, device) for x in run_sample(name, sample)]
+        assert [(x.shape, x.stride(), x.dtype, x.device.type) for x in found] == expected
 
 
 @each_registered_op

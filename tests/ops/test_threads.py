@@ -7,7 +7,7 @@ import torch
 
 import roiops
 from tests.ops.helpers import assert_same, normal, on, random_boxes, random_rois, threads, with_gradient
-from tests.ops.tables import each_pooling_op
+from tests.ops.tables import each_fixed_shape_stage, each_pooling_op, large_sample
 
 
 def assert_threads_change_nothing(call):
@@ -48,3 +48,10 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_box_ops(device_backend, call):
     assert_threads_change_nothing(call)
+
+
+@on("cpu", fixture="device_backend")
+@each_fixed_shape_stage
+def test_fixed_shape_stages(device_backend, name):
+    arguments = large_sample(name)
+    assert_threads_change_nothing(lambda: getattr(roiops, name)(*arguments))
