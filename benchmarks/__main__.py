@@ -1,4 +1,4 @@
-"""Time each op beside torchvision, and exit with 1 if any results differ.
+"""Time each op beside its peers, and exit with 1 if any results differ.
 
 Set ROIOPS_DATA to a folder with rpn_proposals.npz to use real proposals in place of generated ones.
 The targets are for real proposals, on one CPU thread or an H100. Missing one does not fail the run.
@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     what("--sweep", action="store_true", help="vary sizes, dtypes and layouts, beside torchvision")
     what("--model", action="store_true", help="time a whole torchvision detector, patched and unpatched")
     add("--only", nargs="+", default=[""], metavar="TEXT", help="run the cases whose names hold any TEXT")
-    add("--seconds", type=float, help="time for each side of a case (default: 0.6, CUDA 0.4, sweep 0.09)")
+    add("--seconds", type=float, help="time for each side of a case (default: 0.6, CUDA 0.4, sweep 0.15)")
     add("--out", type=Path, default=Path("results"), help="where the JSON and chart go (default: results)")
     add("--table", type=Path, metavar="JSON", help="print an earlier run as Markdown, and time nothing")
     return parser

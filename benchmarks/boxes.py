@@ -7,6 +7,7 @@
 - Anchors must agree bit for bit, and IoU and box coding within rounding.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,8 +18,10 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 
 import roiops
-from benchmarks.inputs import MAP, NMS_THRESHOLD, STRIDE, Proposals, quartered, seeded
-from benchmarks.work import Work, identical, pair
+from benchmarks import engines
+from benchmarks.inputs import HEIGHT, MAP, NMS_THRESHOLD, STRIDE, WIDTH, Proposals, quartered, ranks, seeded
+from benchmarks.timing import Side
+from benchmarks.work import FEWER_BOXES, OURS, Work, identical, pair
 
 _SIZES, _RATIOS = (128, 256, 512), (0.5, 1.0, 2.0)
 _WEIGHTS = (10.0, 10.0, 5.0, 5.0)
@@ -31,6 +34,39 @@ def nms(max_output: int | None, data: Proposals, device: str) -> Work:
         lambda: torchvision.ops.nms(boxes, scores, NMS_THRESHOLD)[:max_output],
     )
     return Work(sides, [scores, boxes[:max_output]])
+
+
+def nms_beside_engines(data: Proposals, device: str) -> Work:
+    work = nms(None, data, device)
+    return replace(work, sides={**work.sides, **engines.nms(data.boxes, data.scores, NMS_THRESHOLD)})
+
+
+def small_nms(count: int, data: Proposals, device: str) -> Work:
+    boxes, scores = data.boxes[:count].to(device), data.scores[:count].to(device)
+    ours, theirs = (
+        partial(library.nms, boxes, scores, NMS_THRESHOLD) for library in (roiops, torchvision.ops)
+    )
+    return Work(pair(ours, theirs), [boxes, scores], calls=200)
+
+
+def tiled_nms(per_tile: int, data: Proposals, device: str) -> Work:
+    """20 copies of an image side by side, against 2. Each must keep what torchvision keeps of one."""
+    boxes, order = quartered(data.boxes[:per_tile]), ranks(data.scores[:per_tile])
+
+    def tiled(count: int) -> tuple[Tensor, Tensor]:
+        tiles = torch.arange(count)[:, None]
+        shifts = torch.cat([tiles % 5 * WIDTH, tiles // 5 * HEIGHT], dim=1).repeat(1, 2)
+        scores = -(order * count + tiles).float()
+        return (boxes + shifts[:, None]).flatten(0, 1).to(device), scores.flatten().to(device)
+
+    def check(many: Tensor, few: Tensor) -> None:
+        kept = torchvision.ops.nms(boxes, -order.float(), NMS_THRESHOLD)
+        for result, count in ((many, 20), (few, 2)):
+            identical(result.cpu(), (kept[:, None] + len(boxes) * torch.arange(count)).flatten())
+
+    inputs = {OURS: tiled(20), FEWER_BOXES: tiled(2)}
+    sides = {name: Side(partial(roiops.nms, *tensors, NMS_THRESHOLD)) for name, tensors in inputs.items()}
+    return Work(sides, inputs[OURS], check)
 
 
 def batched_nms(classes: int, data: Proposals, device: str) -> Work:

@@ -1,42 +1,114 @@
-"""The cases of a default run, and their targets. A new op is a builder and a row here."""
+"""The cases of a default run, and their targets. A new op is a builder and a row here.
 
+The targets are for the real proposals, on one CPU thread or on an H100.
+"""
+
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from benchmarks import boxes, pooling
-from benchmarks.work import TORCHVISION, Case
+from benchmarks import boxes, pooling, stages
+from benchmarks.work import FEWER_BOXES, FILL, FLOOR, ONE_THREAD, OPENVINO, TORCHVISION, Case
+
+_OPS = ("roi_pool", "roi_align")
 
 
-def _pooling_cases(op: str, passes: str, count: int, target: float | None = None) -> list[Case]:
+def _pooling(op: str, passes: str, count: int, target: float, floor: float | None = None) -> list[Case]:
+    """The contiguous case, which has the targets, and its channel-last twin."""
     build = (
         partial(pooling.pyramid, passes, count)
         if op == "pyramid"
         else partial(pooling.one_map, op, passes, count)
     )
-    size = f"{count} RoIs"
-    targets = {TORCHVISION: target} if target else {}
+    name, size, limits = f"{op} {passes}", f"{count} RoIs", {FLOOR: floor} if floor else {}
+    headline = "deterministic" not in passes
     return [
-        Case(f"{op} {passes}", size, partial(build, torch.contiguous_format), targets),
-        Case(f"{op} {passes} channels_last", size, partial(build, torch.channels_last)),
+        Case(name, size, partial(build, torch.contiguous_format), {TORCHVISION: target}, limits, headline),
+        Case(f"{name} channels_last", size, partial(build, torch.channels_last)),
+    ]
+
+
+def _cpu() -> list[Case]:
+    align, align_channels_last = _pooling("roi_align", "forward", 300, 12)
+    return [
+        *_pooling("roi_pool", "forward", 300, 12),
+        Case(
+            "roi_pool forward, memory reused",
+            "300 RoIs",
+            partial(pooling.beside_filling, "roi_pool", 300),
+            {OPENVINO: 2},
+            {FILL: 3},
+            headline=True,
+            reuses_memory=True,
+        ),
+        Case(
+            "roi_pool forward, many RoIs",
+            "2000 RoIs",
+            partial(pooling.one_map, "roi_pool", "forward", 2000, torch.contiguous_format),
+            {TORCHVISION: 15},
+        ),
+        *_pooling("roi_pool", "forward+backward", 128, 7),
+        replace(align, build=partial(pooling.beside_engines, "roi_align", 300)),
+        align_channels_last,
+        *_pooling("roi_align", "forward+backward", 128, 15),
+        *_pooling("pyramid", "forward+backward", 1024, 8),
+        *(
+            Case(
+                f"{op} {passes}, 2 threads",
+                f"{count} RoIs",
+                partial(pooling.two_threads, op, passes, count),
+                {ONE_THREAD: 1.5},
+            )
+            for op in _OPS
+            for passes, count in (("forward", 300), ("backward", 128))
+        ),
+        Case(
+            "nms", "12,000 boxes", boxes.nms_beside_engines, {TORCHVISION: 30, OPENVINO: 2.5}, headline=True
+        ),
+        Case("nms, few boxes", "20 boxes", partial(boxes.small_nms, 20), {TORCHVISION: 0.9}),
+        Case("nms, tiled", "200,000 boxes", partial(boxes.tiled_nms, 10_000), limits={FEWER_BOXES: 16}),
+        Case(
+            "propose", "1 image, 12,000 to 2000", partial(stages.propose, 1), {TORCHVISION: 10}, headline=True
+        ),
+    ]
+
+
+def _cuda() -> list[Case]:
+    return [
+        *_pooling("roi_pool", "forward", 2000, 3, floor=2),
+        *_pooling("roi_pool", "forward+backward", 2000, 1.5),
+        *_pooling("roi_pool", "deterministic backward", 2000, 1),
+        *_pooling("roi_align", "forward", 2000, 3, floor=2),
+        *_pooling("roi_align", "forward+backward", 2000, 2),
+        *_pooling("roi_align", "deterministic backward", 2000, 1),
+        *_pooling("pyramid", "forward+backward", 1024, 2),
+        *_pooling("pyramid", "deterministic backward", 1024, 1),
+        Case("nms", "12,000 boxes", partial(boxes.nms, None), {TORCHVISION: 5}, headline=True),
+        Case(
+            "propose",
+            "8 images, 12,000 to 2000",
+            partial(stages.propose, 8),
+            {TORCHVISION: 10},
+            headline=True,
+        ),
     ]
 
 
 def cases(device: str) -> list[Case]:
-    """The targets are for the real proposals, on one CPU thread or on an H100."""
     cpu = device == "cpu"
     return [
-        *_pooling_cases("roi_pool", "forward", *((300, 12) if cpu else (2000, 2))),
-        *_pooling_cases("roi_pool", "forward+backward", *((128, 7) if cpu else (2000, 1.5))),
-        *([] if cpu else _pooling_cases("roi_pool", "deterministic backward", 2000)),
-        *_pooling_cases("roi_align", "forward", *((300, 12) if cpu else (2000, 2))),
-        *_pooling_cases("roi_align", "forward+backward", *((128, 15) if cpu else (2000, 2))),
-        *([] if cpu else _pooling_cases("roi_align", "deterministic backward", 2000)),
-        *_pooling_cases("pyramid", "forward+backward", 1024, 8 if cpu else 2),
-        *([] if cpu else _pooling_cases("pyramid", "deterministic backward", 1024)),
-        Case("nms", "12,000 boxes", partial(boxes.nms, None), {TORCHVISION: 30 if cpu else 3}),
+        *(_cpu() if cpu else _cuda()),
+        Case(
+            "match_boxes",
+            "17,100 anchors, 20 objects",
+            partial(stages.match_boxes, 20),
+            {TORCHVISION: 5} if cpu else {},
+            headline=True,
+        ),
         Case("nms max_output", "12,000 boxes to 300", partial(boxes.nms, 300)),
-        Case("batched_nms", "12,000 boxes, 20 classes", partial(boxes.batched_nms, 20)),
+        Case("batched_nms", "12,000 boxes, 20 classes", partial(boxes.batched_nms, 20), headline=True),
+        Case("padded_nms", "4×3000 to 100, 20 classes", partial(stages.padded_nms, 4, 20, 100)),
         Case("anchors", "38×50×9", boxes.anchors),
         Case("box_iou", "128×12,000", partial(boxes.box_iou, 128)),
         Case("encode_boxes", "12,000 boxes", boxes.encode),

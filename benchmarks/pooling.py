@@ -15,9 +15,10 @@ import torchvision
 from torch import Tensor
 
 import roiops
+from benchmarks import engines
 from benchmarks.inputs import MAP, PYRAMID, PYRAMID_STRIDES, STRIDE, Proposals, detector_boxes, seeded
 from benchmarks.timing import Side
-from benchmarks.work import ONE_THREAD, OURS, TORCHVISION, Work, identical, pair
+from benchmarks.work import FILL, ONE_THREAD, OURS, TORCHVISION, Work, identical, pair
 
 _BINS, _SAMPLING_RATIO = 7, 2
 _interpolated = partial(torch.testing.assert_close, rtol=1e-4, atol=2e-3)
@@ -110,6 +111,22 @@ def pyramid(passes: str, count: int, layout: torch.memory_format, _: Proposals, 
     )
     sides, reads = sides_for(passes, ours, theirs, list(maps.values()), count)
     return Work(sides, [*reads, *boxes], _interpolated)
+
+
+def beside_engines(op: str, count: int, data: Proposals, device: str) -> Work:
+    """The forward pass, against every CPU peer."""
+    work = one_map(op, "forward", count, torch.contiguous_format, data, device)
+    features, rois = work.reads
+    more = getattr(engines, op)(features, rois, _BINS, 1 / STRIDE, *[_SAMPLING_RATIO] * (op == "roi_align"))
+    return replace(work, sides={**work.sides, **more})
+
+
+def beside_filling(op: str, count: int, data: Proposals, device: str) -> Work:
+    """The forward pass, against the engines and against filling a tensor of the output's size."""
+    work = beside_engines(op, count, data, device)
+    out = work.sides[OURS].result()
+    sides = {name: side for name, side in work.sides.items() if name != TORCHVISION}
+    return replace(work, sides={**sides, FILL: Side(partial(out.fill_, 1))})
 
 
 def two_threads(op: str, passes: str, count: int, data: Proposals, device: str) -> Work:

@@ -4,7 +4,8 @@
 "Over floor" is our time over the time to move the case's compulsory bytes at the measured bandwidth.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -13,7 +14,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.work import OURS, TORCHVISION
+from benchmarks.work import FEWER_BOXES, FILL, FLOOR, ONNXRUNTIME, OPENVINO, OURS, TORCHVISION
 
 Record = dict[str, Any]
 _COLOURS = ("#2b6cb0", "#dd8a2e", "#3f9b6d", "#8a63b8")
@@ -32,7 +33,7 @@ def over_floor(case: Record, bandwidth: float) -> float:
 
 
 def _peers(case: Record) -> list[str]:
-    return [name for name in case["sides"] if name != OURS]
+    return [name for name in case["sides"] if name not in (OURS, FILL, FEWER_BOXES)]
 
 
 def _figure(value: float) -> str:
@@ -87,6 +88,26 @@ def _row(case: Record, peer: str, bandwidth: float) -> list[str]:
         f"{_megabytes(ours['peak_bytes'])} / {_megabytes(theirs['peak_bytes'])}",
         f"{_figure(over_floor(case, bandwidth))}×",
     ]
+
+
+def _limit_rows(case: Record, bandwidth: float) -> list[list[str]]:
+    """How many times the time of each yardstick ours takes. More boxes answer for their memory as well."""
+
+    def row(yardstick: str, ours: float, theirs: float, show: Callable[[Any], str]) -> list[str]:
+        ratio, limit = ours / theirs, case["limits"].get(yardstick)
+        verdict = [f"{_figure(ratio)}×", f"{limit:g}×{' (missed)' * (ratio > limit)}" if limit else ""]
+        if case["sides"].get(yardstick, {}).get("disagreement"):
+            verdict = ["RESULTS DIFFER", ""]
+        return [case["name"], case["size"], yardstick, show(ours), show(theirs), *verdict]
+
+    sides, ours = case["sides"], seconds(case, OURS)
+    rows = [row(name, ours, seconds(case, name), _time) for name in (FILL, FEWER_BOXES) if name in sides]
+    if FLOOR in case["limits"]:
+        rows.append(row(FLOOR, ours, case["compulsory_bytes"] / bandwidth, _time))
+    if FEWER_BOXES in sides and sides[FEWER_BOXES]["peak_bytes"]:
+        many, few = (sides[name]["peak_bytes"] for name in (OURS, FEWER_BOXES))
+        rows.append(row(FEWER_BOXES, many, few, lambda count: f"{_megabytes(count)} MB"))
+    return rows
 
 
 def _table(rows: Sequence[Sequence[str]], texts: int = 2) -> str:
@@ -154,7 +175,7 @@ def _sweep_tables(cases: Sequence[Record]) -> list[str]:
 
 
 def markdown(run: Record) -> str:
-    """A table for each device and peer."""
+    """A table for each device and peer, and one for the limits."""
     parts = [_caption(run)]
     for device in run["devices"]:
         if "model" in run:
@@ -170,35 +191,49 @@ def markdown(run: Record) -> str:
             header = ["Case", "Size", OURS, peer, "Faster", "Target", "Peak MB, ours / theirs", "Over floor"]
             rows = [_row(case, peer, bandwidth) for case in device["cases"] if peer in case["sides"]]
             parts.append(_table([header, *rows]))
-    return "\n\n".join(parts)
+        if rows := [row for case in device["cases"] for row in _limit_rows(case, bandwidth)]:
+            parts.append(_table([["Case", "Size", "Against", OURS, "That", "Ratio", "At most"], *rows], 3))
+    return "\n\n".join([*parts, *run.get("notes", [])])
+
+
+def _bars(device: Record) -> list[tuple[Record, str]]:
+    """The headline cases, or all if the run has none: each against torchvision and its fastest other peer."""
+    bars = []
+    for case in [case for case in device["cases"] if case["headline"]] or device["cases"]:
+        engines = [name for name in (OPENVINO, ONNXRUNTIME) if name in case["sides"]]
+        bars += [(case, TORCHVISION)] * (TORCHVISION in case["sides"])
+        bars += [(case, name) for name in sorted(engines, key=partial(seconds, case))[:1]]
+    return bars
 
 
 def _panel(axes: Axes, device: Record) -> None:
-    peers = _all_peers(device)
-    pairs = [(case, peer) for case in device["cases"] for peer in _peers(case)]
+    pairs = _bars(device)
+    peers = list(dict.fromkeys(peer for _, peer in pairs))
     ratios = [speedup(case, peer) for case, peer in pairs]
     for row, (ratio, (case, peer)) in enumerate(zip(ratios, pairs, strict=True)):
         label, end = "results differ", 1.0
         if not case["sides"][peer]["disagreement"]:
             axes.barh(row, ratio - 1, 0.68, left=1, color=_COLOURS[peers.index(peer)])
-            label = f"{_figure(ratio)}×  ({_time(seconds(case, OURS))} vs {_time(seconds(case, peer))})"
+            label = (
+                f"{_figure(ratio)}× {peer}  ({_time(seconds(case, OURS))} vs {_time(seconds(case, peer))})"
+            )
             end = max(ratio, 1)
         axes.annotate(label, (end, row), (5, 0), textcoords="offset points", va="center", fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(pairs)), [f"{case['name']}  ·  {case['size']}" for case, _ in pairs])
-    low, high = 0.98 * min(1, *ratios), max(2, *ratios)
-    axes.set(xscale="log", xlim=(low, low * (high / low) ** 1.4), ylim=(len(pairs) - 0.4, -0.6), xticks=[])
+    low, high = 0.98 * min([1, *ratios]), max([2, *ratios])
+    axes.set(
+        xscale="log", xlim=(low, low * (high / low) ** 1.75), ylim=(max(len(pairs), 1) - 0.4, -0.6), xticks=[]
+    )
     axes.minorticks_off()
     axes.tick_params(length=0, pad=6, labelsize=9)
     axes.spines[:].set_visible(False)
-    axes.set_title(
-        f"Times faster than {' and '.join(peers)} (log scale)\n{_title(device)}", loc="left", fontsize=11
-    )
+    axes.set_title(f"Times faster than each peer (log scale)\n{_title(device)}", loc="left", fontsize=11)
 
 
 def chart(run: Record, path: Path) -> None:
     """A panel for each device, in the format that `path` ends in."""
-    heights = [2.5 + sum(len(_peers(case)) for case in device["cases"]) for device in run["devices"]]
+    heights = [2.5 + len(_bars(device)) for device in run["devices"]]
     figure = Figure(figsize=(10, 0.32 * sum(heights) + 0.4), layout="constrained")
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)
     for axes, device in zip(panels.flat, run["devices"], strict=True):

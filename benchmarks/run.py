@@ -5,19 +5,23 @@ import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import torch
 import torchvision
 
-from benchmarks import inputs, memory, models, timing
+from benchmarks import engines, inputs, memory, models, timing
 from benchmarks.report import Record
 from benchmarks.work import FILL, OURS, TORCHVISION, Case, Work
 from roiops import _native
 
 SECONDS = {"cpu": 0.6, "cuda": 0.4}  # for each side of each case
-SWEEP_SECONDS = 0.09
+SWEEP_SECONDS = 0.15
+_REUSED = '"Memory reused": every side writes to pages that it has used before, so none pays for page faults.'
+_NOT_REUSED = '"Memory reused" needs glibc, so here roiops ran with the default allocator.'
 
 
 def _machine(device: str) -> Record:
@@ -75,6 +79,15 @@ def _time_case(case: Case, work: Work, clock: timing.Clock, seconds: float, targ
     }
 
 
+def _time_with_reused_memory(case: Case, threads: int, seconds: float, targeted: bool) -> Record:
+    memory.reuse_freed()
+    torch.set_num_threads(threads)
+    work = case.build(inputs.load(), "cpu")
+    for _ in range(20):  # the heap grows for several calls before an aligned block fits a freed one
+        work.sides[OURS].result()
+    return _time_case(case, work, timing.clock_for("cpu"), seconds, targeted)
+
+
 def _time_device(device: str, cases: Sequence[Case], data: inputs.Proposals, seconds: float) -> Record:
     clock = timing.clock_for(device)
     bandwidth = timing.bandwidth(device, clock)
@@ -82,7 +95,12 @@ def _time_device(device: str, cases: Sequence[Case], data: inputs.Proposals, sec
     records = []
     for index, case in enumerate(cases, 1):
         print(f"{device} {index}/{len(cases)}: {case.label}", file=sys.stderr)
-        records.append(_time_case(case, case.build(data, device), clock, seconds, targeted))
+        if case.reuses_memory and memory.GLIBC:
+            with ProcessPoolExecutor(1, get_context("spawn")) as child:
+                arguments = (case, torch.get_num_threads(), seconds, targeted)
+                records.append(child.submit(_time_with_reused_memory, *arguments).result())
+        else:
+            records.append(_time_case(case, case.build(data, device), clock, seconds, targeted))
     return {"device": device, **_machine(device), "bytes_per_second": bandwidth, "cases": records}
 
 
@@ -98,7 +116,16 @@ def measure(chosen: Mapping[str, Sequence[Case]], seconds: float | None) -> Reco
         for case, record in zip(cases, measured["cases"], strict=True):
             for name, side in case.build(data, device).sides.items():
                 record["sides"][name]["peak_bytes"] = memory.peak_bytes(side, device)
-    return {"input": "real" if data.real else "generated", **_software(list(chosen)), "devices": devices}
+    software, notes = _software(list(chosen)), []
+    if "cpu" in chosen:
+        installed = engines.versions()
+        software["versions"] |= installed
+        notes = [
+            f"{name} is not installed, so its rows are left out." for name in installed if not installed[name]
+        ]
+    if any(case.reuses_memory for cases in chosen.values() for case in cases):
+        notes.append(_REUSED if memory.GLIBC else _NOT_REUSED)
+    return {"input": "real" if data.real else "generated", **software, "notes": notes, "devices": devices}
 
 
 def measure_sweep(chosen: Mapping[str, Sequence[Case]], seconds: float | None) -> Record:

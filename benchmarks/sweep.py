@@ -1,8 +1,8 @@
 """The sweep: each op beside torchvision over the sizes, dtypes and layouts that users bring.
 
 One axis at a time moves away from a small base case, and the corners move several. All input is generated.
-On the CPU torchvision has no bfloat16, so it casts to float32 and back. Its float16 is timed as it is, but
-sums in float16, so the result to agree with is that of its float32.
+For bfloat16, and for NMS in float16, torchvision casts to float32 and back. Its float16 pooling is timed as
+it is, but sums in float16, so the result to agree with is that of its float32.
 """
 
 from collections.abc import Iterator

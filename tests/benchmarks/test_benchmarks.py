@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,8 +10,9 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
-from benchmarks import cases, inputs, memory, models, pooling, report, timing
+from benchmarks import engines, inputs, memory, models, report, timing
 from benchmarks.__main__ import main
+from benchmarks.work import FEWER_BOXES, FILL, FLOOR, OURS
 
 
 @pytest.fixture
@@ -49,20 +51,67 @@ def test_a_disagreeing_peer_fails_the_run(command, monkeypatch, capsys):
     assert "cpu box_iou, 128×12,000: torchvision disagrees" in printed.err
 
 
-@pytest.mark.parametrize("case", cases.cases("cuda"), ids=lambda case: case.name)
-def test_each_case_agrees_and_notices_one_wrong_value(case, monkeypatch):
-    monkeypatch.setattr(pooling, "MAP", (1, 2, 38, 50))
-    monkeypatch.setattr(pooling, "PYRAMID", (2, 2, 800, 1344))
-    full = inputs.load()
-    data = inputs.Proposals(False, full.boxes[:1500], full.scores[:1500], full.rois_test, full.rois_test)
-    work = case.build(data, "cpu")
-    ours, theirs = (work.sides[name].result() for name in ("roiops", "torchvision"))
-    work.check(ours, theirs)
-    assert not torch.are_deterministic_algorithms_enabled()
-    last = theirs[-1] if isinstance(theirs, tuple) else theirs
-    last[(0,) * last.dim()] -= 1
-    with pytest.raises(AssertionError):
-        work.check(ours, theirs)
+def test_the_sweep_lists_slow_and_wrong_cases(command, tmp_path, monkeypatch, capsys):
+    times = iter([1, 4, 2, 1, 1, 9])  # ours and theirs in each case
+    right = torchvision.ops.batched_nms
+
+    def alternate(sides, *_):
+        return {name: [next(times)] for name in sides}
+
+    def wrong_for_20_classes(boxes, scores, idxs, threshold):
+        return right(boxes, scores, idxs % 2 if idxs.max() == 19 else idxs, threshold)
+
+    monkeypatch.setattr(timing, "alternate", alternate)
+    monkeypatch.setattr(torchvision.ops, "batched_nms", wrong_for_20_classes)
+    assert command("--sweep", "--only", "classes: 20", "classes: 80", "corners: 80 classes with no") == 1
+    printed = capsys.readouterr().out
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in printed.splitlines()]
+    assert ["classes", "0.5–4×"] in rows and ["corners", "9×"] in rows
+    assert [(row[1], row[-1]) for row in rows if row[0] == "batched_nms"] == [
+        ("classes: 20", "RESULTS DIFFER"),
+        ("classes: 80", "0.5× (0.5–0.5)"),
+    ]
+    assert command("--table", str(tmp_path / "sweep.json")) == 0
+    assert capsys.readouterr().out == printed
+
+
+def test_absent_engines_are_noted(command, monkeypatch, capsys):
+    monkeypatch.setattr(engines, "find_spec", lambda name: None)
+    assert engines.nms(torch.zeros(1, 4), torch.zeros(1), 0.5) == {}
+    assert command("--only", "anchors") == 0
+    assert "OpenVINO is not installed" in capsys.readouterr().out
+
+
+def test_telemetry_is_off_before_an_engine_is_imported(monkeypatch):
+    names = ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY")
+    monkeypatch.setattr(engines, "os", SimpleNamespace(environ=(environment := dict.fromkeys(names, "0"))))
+    monkeypatch.setattr(engines, "importlib", SimpleNamespace(import_module=lambda _: dict(environment)))
+    assert engines._load("engine") == dict.fromkeys(names, "1")
+
+
+def test_limits_are_shown_beside_their_ratios():
+    def side(seconds, peak):
+        return {"round_seconds": [seconds], "peak_bytes": peak, "disagreement": None}
+
+    sides = {OURS: side(0.012, 20e6), FILL: side(0.003, 0), FEWER_BOXES: side(0.001, 1e6)}
+    limits = {FILL: 3, FEWER_BOXES: 16, FLOOR: 2}
+    case = {"name": "op", "size": "big", "limits": limits, "compulsory_bytes": 8e7, "sides": sides}
+    assert [row[2:] for row in report._limit_rows(case, 1e10)] == [
+        [FILL, "12 ms", "3 ms", "4×", "3× (missed)"],
+        [FEWER_BOXES, "12 ms", "1 ms", "12×", "16×"],
+        [FLOOR, "12 ms", "8 ms", "1.5×", "2×"],
+        [FEWER_BOXES, "20.0 MB", "1.0 MB", "20×", "16× (missed)"],
+    ]
+
+
+def test_a_sample_of_many_calls_is_their_mean():
+    calls = []
+
+    def clock(call):
+        call()
+        return 2.0 * len(calls)
+
+    assert timing.repeating(clock, 50)(lambda: calls.append(1)) == 2 and len(calls) == 50
 
 
 @pytest.mark.parametrize(
@@ -81,6 +130,7 @@ def test_the_arithmetic_of_a_row(target, shown):
         "peer": {"round_seconds": [0.022, 0.020, 0.045], "peak_bytes": None, "disagreement": None},
     }
     case = {"name": "op", "size": "big", "targets": {"peer": target}, "compulsory_bytes": 5e6, "sides": sides}
+    case["limits"] = {}
     device = {"device": "cuda", "hardware": "GPU", "bytes_per_second": 1e10, "cases": [case]}
     row = report.markdown({"input": "real", "versions": {}, "devices": [device]}).splitlines()[-1]
     cells = [cell.strip() for cell in row.strip("|").split("|")]

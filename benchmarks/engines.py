@@ -1,0 +1,159 @@
+"""OpenVINO and onnxruntime as optional CPU peers.
+
+Each op is a graph of one node, compiled once for fixed shapes, float32 and torch's thread count. Inputs are
+read in place, and a result is a view of the engine's own buffer, which the next call overwrites.
+
+Both report usage and keep an identifier in the home folder by default, starting on import. `_load` is
+therefore the only place that imports them.
+"""
+
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.timing import Side
+from benchmarks.work import ONNXRUNTIME, OPENVINO
+
+_PACKAGES = {OPENVINO: ("openvino",), ONNXRUNTIME: ("onnxruntime", "onnx")}
+_TELEMETRY_OFF = {"OPENVINO_TELEMETRY_OPTOUT": "1", "ORT_DISABLE_TELEMETRY": "1"}
+
+
+@dataclass(frozen=True)
+class Graph:
+    """One op, as each engine spells it."""
+
+    inputs: Sequence[Tensor]
+    openvino: Callable[..., Any]  # given the operator set and a node for each input
+    onnx_op: str
+    onnx_attributes: dict[str, Any]
+    constants: Sequence[np.ndarray] = ()  # further inputs of the ONNX node
+    shape: Sequence[int] | None = None  # of a float32 result; None for NMS, whose result has no fixed shape
+
+
+def versions() -> dict[str, str | None]:
+    """None for an engine that is not installed."""
+    return {
+        name: metadata.version(packages[0]) if all(map(find_spec, packages)) else None
+        for name, packages in _PACKAGES.items()
+    }
+
+
+def _load(module: str) -> Any:
+    os.environ.update(_TELEMETRY_OFF)
+    return importlib.import_module(module)
+
+
+def _openvino(graph: Graph) -> Callable[[], np.ndarray]:
+    ov = _load("openvino")
+    arrays = [tensor.numpy() for tensor in graph.inputs]
+    parameters = [ov.opset13.parameter(list(array.shape), array.dtype) for array in arrays]
+    model = ov.Model([graph.openvino(ov.opset13, *parameters).output(0)], parameters)
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,  # or it would pin the thread that the other sides run on
+    }
+    request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
+    for index, array in enumerate(arrays):
+        request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
+
+    def call(_keep_alive: Any = arrays) -> np.ndarray:
+        return request.infer(share_outputs=True)[0]
+
+    return call
+
+
+def _onnxruntime(graph: Graph) -> Callable[[], np.ndarray]:
+    ort, onnx = _load("onnxruntime"), _load("onnx")
+    helper = onnx.helper
+    arrays = {f"input{i}": tensor.numpy() for i, tensor in enumerate(graph.inputs)}
+    constants = [
+        onnx.numpy_helper.from_array(array, f"constant{i}") for i, array in enumerate(graph.constants)
+    ]
+    names = [*arrays, *(constant.name for constant in constants)]
+    node = helper.make_node(graph.onnx_op, names, ["out"], **graph.onnx_attributes)
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in arrays.items()
+    ]
+    body = helper.make_graph(
+        [node], graph.onnx_op, inputs, [helper.make_empty_tensor_value_info("out")], constants
+    )
+    model = helper.make_model(body, opset_imports=[helper.make_opsetid("", 16)], ir_version=8)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    if graph.shape is None:
+        return lambda: session.run(None, arrays)[0]
+    out, binding = np.empty(graph.shape, np.float32), session.io_binding()
+    for name, array in arrays.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("out", "cpu", 0, out.dtype, out.shape, out.ctypes.data)
+
+    def call(_keep_alive: Any = arrays) -> np.ndarray:
+        session.run_with_iobinding(binding)
+        return out
+
+    return call
+
+
+def _sides(graph: Graph, finish: Callable[[np.ndarray], Tensor] = torch.from_numpy) -> dict[str, Side]:
+    def side(call: Callable[[], np.ndarray]) -> Side:
+        return Side(lambda: finish(call()))
+
+    compilers = {OPENVINO: _openvino, ONNXRUNTIME: _onnxruntime}
+    return {name: side(compilers[name](graph)) for name, version in versions().items() if version}
+
+
+def roi_pool(features: Tensor, rois: Tensor, bins: int, scale: float) -> dict[str, Side]:
+    return _sides(
+        Graph(
+            [features, rois],
+            lambda ops, *nodes: ops.roi_pooling(*nodes, [bins, bins], scale, "max"),
+            "MaxRoiPool",
+            {"pooled_shape": [bins, bins], "spatial_scale": scale},
+            shape=(len(rois), features.shape[1], bins, bins),
+        )
+    )
+
+
+def roi_align(features: Tensor, rois: Tensor, bins: int, scale: float, ratio: int) -> dict[str, Side]:
+    return _sides(
+        Graph(
+            [features, rois[:, 1:].contiguous(), rois[:, 0].long()],
+            lambda ops, *nodes: ops.roi_align(*nodes, bins, bins, ratio, scale, "avg", "asymmetric"),
+            "RoiAlign",
+            {
+                "output_height": bins,
+                "output_width": bins,
+                "sampling_ratio": ratio,
+                "spatial_scale": scale,
+                "coordinate_transformation_mode": "output_half_pixel",
+            },
+            shape=(len(rois), features.shape[1], bins, bins),
+        )
+    )
+
+
+def nms(boxes: Tensor, scores: Tensor, threshold: float) -> dict[str, Side]:
+    """The engines take corners as (y, x), which gives the same overlaps."""
+    constants = [np.array(len(boxes), np.int64), *np.array([threshold, np.finfo(np.float32).min], np.float32)]
+    graph = Graph(
+        [boxes[None], scores[None, None]],
+        lambda ops, *nodes: ops.non_max_suppression(
+            *nodes, *map(ops.constant, constants), sort_result_descending=False
+        ),
+        "NonMaxSuppression",
+        {},
+        [np.atleast_1d(constant) for constant in constants],
+    )
+    return _sides(graph, lambda rows: torch.from_numpy(rows[:, 2]))
