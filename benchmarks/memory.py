@@ -20,19 +20,15 @@ from benchmarks.timing import Side
 
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 _PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 GLIBC = platform.libc_ver()[0] == "glibc"
+# In a process that starts with this environment, malloc keeps and reuses all that is freed. Its small-block
+# caches are off, or they would hold the offcuts of an aligned block, and the next would not fit in its place.
+_TUNABLES = ("mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
+REUSE_FREED = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{tunable}" for tunable in _TUNABLES)}
 
 
 def measurable(device: str) -> bool:
     return device != "cpu" or (GLIBC and os.access(_CLEAR_REFS, os.W_OK))
-
-
-def reuse_freed() -> None:
-    """Make glibc's malloc keep all that is freed. It cannot be undone, so it needs a process of its own."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def peak_bytes(side: Side, device: str) -> int | None:

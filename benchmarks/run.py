@@ -1,5 +1,6 @@
 """One run: check and time every chosen case, then measure memory, and describe the machine."""
 
+import os
 import platform
 import re
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torchvision
@@ -80,11 +82,8 @@ def _time_case(case: Case, work: Work, clock: timing.Clock, seconds: float, targ
 
 
 def _time_with_reused_memory(case: Case, threads: int, seconds: float, targeted: bool) -> Record:
-    memory.reuse_freed()
     torch.set_num_threads(threads)
     work = case.build(inputs.load(), "cpu")
-    for _ in range(20):  # the heap grows for several calls before an aligned block fits a freed one
-        work.sides[OURS].result()
     return _time_case(case, work, timing.clock_for("cpu"), seconds, targeted)
 
 
@@ -96,7 +95,10 @@ def _time_device(device: str, cases: Sequence[Case], data: inputs.Proposals, sec
     for index, case in enumerate(cases, 1):
         print(f"{device} {index}/{len(cases)}: {case.label}", file=sys.stderr)
         if case.reuses_memory and memory.GLIBC:
-            with ProcessPoolExecutor(1, get_context("spawn")) as child:
+            with (
+                mock.patch.dict(os.environ, memory.REUSE_FREED),
+                ProcessPoolExecutor(1, get_context("spawn")) as child,
+            ):
                 arguments = (case, torch.get_num_threads(), seconds, targeted)
                 records.append(child.submit(_time_with_reused_memory, *arguments).result())
         else:
