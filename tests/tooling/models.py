@@ -17,6 +17,7 @@ class Everything(nn.Module):
         self.multi = roiops.MultiScaleRoIAlign(["fine", "coarse"], 2, 2, canonical_scale=48)
         self.anchors = roiops.AnchorGenerator([16, 32], [0.5, 1], 4)
         self.level_anchors = roiops.AnchorGenerator([[16], [32]], [0.5, 1, 2], [4, 8], offset=0.5)
+        self.register_buffer("image_sizes", torch.tensor([[50, 40]]))
 
     def forward(
         self,
@@ -35,11 +36,15 @@ class Everything(nn.Module):
         # Two lengths that are equal, though no tool can know it.
         good_boxes, good_scores = boxes[scores > 0], scores[scores * 2 > 0]
         shapes = [(fine.shape[2] * 4, fine.shape[3] * 4)]
+        twice = (boxes.repeat(2, 1), scores.repeat(1, 2), deltas.reshape(1, -1, 4), self.image_sizes)
         return (
             keep,
             roiops.nms(good_boxes, good_scores, 0.5, 4),
             roiops.batched_nms(boxes, scores, classes, 0.1),
             roiops.batched_nms(boxes, scores, classes, 0.1, 5),
+            roiops.padded_nms(boxes[None], scores[None], 0.1, 12, classes[None], 0.0),
+            roiops.propose(*twice, 15, 20, 0.5, 2.0, [boxes.shape[0], boxes.shape[0]]),
+            roiops.match_boxes(boxes, others, 0.2, 0.4, True),
             roiops.roi_pool(fine, [boxes[keep], others], 2, 0.25),
             roiops.roi_align(fine, [others, boxes[keep]], (2, 3), 0.25),
             self.pool(fine, rois),
@@ -54,6 +59,9 @@ class Everything(nn.Module):
             roiops.encode_boxes(boxes, boxes.flip(0), (10.0, 10.0, 5.0, 5.0)),
             roiops.decode_boxes(deltas[keep], boxes[keep], (10.0, 10.0, 5.0, 5.0)),
         )
+
+
+STAGES = slice(4, 10)  # the fixed-shape stages among the leaves of the output
 
 
 def inputs(images=2, height=14, width=18, rois=7, boxes=23, others=6):

@@ -11,8 +11,18 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import roiops
-from tests.ops.helpers import INF, NAN, assert_near, assert_same, normal, random_boxes, whole_numbers
-from tests.tooling.models import FEW, FIRST, LATER, Calls, Everything, dynamic_shapes
+from tests.ops.helpers import (
+    INF,
+    NAN,
+    assert_near,
+    assert_same,
+    normal,
+    random_boxes,
+    special_scores,
+    spoiled,
+    whole_numbers,
+)
+from tests.tooling.models import FEW, FIRST, LATER, STAGES, Calls, Everything, dynamic_shapes
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -46,6 +56,17 @@ def test_every_op_becomes_standard_nodes_that_serve_every_size():
     assert exported.nodes >= {"RoiAlign", "MaxRoiPool", "NonMaxSuppression"}
     for arguments in [FIRST, *LATER, *FEW]:
         assert_near(exported(*arguments), tree_leaves(model(*arguments)), rtol=1e-5, atol=1e-4)
+    *pooling, boxes, _, _, classes, deltas = LATER[0]
+    for seed in range(8):
+        odd = [
+            spoiled(boxes.round(), seed),
+            spoiled(boxes[:9].round(), seed + 1),
+            special_scores(40, seed=seed),
+        ]
+        arguments = [*pooling, *odd, classes, spoiled(deltas / 4, seed)]
+        assert_near(
+            exported(*arguments)[STAGES], tree_leaves(model(*arguments))[STAGES], rtol=1e-5, atol=1e-4
+        )
 
 
 def detect(features, boxes, scores):
@@ -127,6 +148,22 @@ def test_nms_keeps_its_contract(opset, box_dtype, scores, classes):
     exported = export_function(suppress, *drawn(0), opset=opset)
     for seed in range(5):
         assert_same(exported(*drawn(seed)), suppress(*drawn(seed)))
+
+
+def test_each_image_of_a_batch_gets_its_own_row():
+    def stage(boxes, scores):
+        return roiops.padded_nms(boxes, scores, 0.3, 8)
+
+    arguments = (random_boxes(18, field=20).view(2, 9, 4), normal(2, 9))
+    assert_same(export_function(stage, *arguments, opset=20)(*arguments), stage(*arguments))
+
+
+def test_a_fixed_shape_stage_refuses_a_dynamic_batch():
+    def suppress_each(boxes):
+        return roiops.padded_nms(boxes, boxes[..., 0], 0.5, 3)
+
+    with pytest.raises(torch.onnx.OnnxExporterError, match="padded_nms needs a fixed batch size"):
+        export_function(suppress_each, normal(2, 5, 4), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},),))
 
 
 def pool(features, rois):
