@@ -13,6 +13,7 @@ import torch
 from detector.commands import say, say_notes
 from detector.config import ModelConfig, TrainConfig
 from detector.data import Dataset, read_training_data
+from detector.data.fingerprints import unseen
 from detector.errors import DetectorError
 from detector.evaluate import evaluate
 from detector.loss_log import plot_log
@@ -21,6 +22,7 @@ from detector.model_file import MODEL_NAME, save_model
 from detector.processes import joined, place
 from detector.recipes import MODEL_OPTIONS, TRAINING_OPTIONS, make_recipe
 from detector.run_folder import CHECKPOINT_NAME, LOG_NAME, PLOT_NAME, Run, claimed, data_digest, load_run
+from detector.text import counted
 from detector.train import train
 from detector.transforms import input_scale
 
@@ -141,12 +143,17 @@ def _describe(dataset: Dataset, config: ModelConfig, schedule: TrainConfig, devi
 
 
 def _score(model: RCNN, validation: Dataset) -> None:
-    config, samples = model.config, validation.samples
+    config, samples = model.config, unseen(validation.samples, model.trained_on)
+    if copies := len(validation.samples) - len(samples):
+        say(f"'{validation.split}' repeats {counted(copies, 'training image')}; those are not scored")
+    if not samples:
+        return
     pixels = [
         s.size[0] * s.size[1] * input_scale(s.size, config.min_size, config.max_size) ** 2 for s in samples
     ]
     count = max(sum(total <= SCORED_PIXELS for total in accumulate(pixels)), 1)
     scored = replace(validation, samples=[samples[i * len(samples) // count] for i in range(count)])
     if scored.has_objects:
-        part = "" if count == len(samples) else f", {count} of its {len(samples)} images"
+        total = len(validation.samples)
+        part = "" if count == total else f", {count} of its {total} images"
         print(f"AP on 'val'{part}:\n{evaluate(model, scored).table()}")

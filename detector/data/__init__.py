@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
-from detector.data.fingerprints import file_fingerprint, fingerprints, unseen
+from detector.data.fingerprints import file_fingerprint, unseen
 from detector.data.formats import open_source
 from detector.data.samples import read_samples
 from detector.data.splits import Splits
@@ -28,7 +28,7 @@ def read_split(root: str | Path, split: str | None = None, trained_on: Set[str] 
         return path.is_file() and file_fingerprint(path) in trained_on
 
     name = splits.best_held_out(known if trained_on else None) if split is None else splits.resolve(split)
-    dataset = _read(splits.entries(name), name, [*splits.notes, *_left_out(source)], source.all_notes())
+    dataset = _read(splits.entries(name), name, _left_out(source), source.all_notes())
     total = len(dataset.samples)
     if not trained_on:
         overlap = splits.overlap_notes(name)
@@ -40,7 +40,7 @@ def read_split(root: str | Path, split: str | None = None, trained_on: Set[str] 
     else:
         overlap = []
     held_out = False if overlap else True if trained_on else None
-    return replace(dataset, notes=[*overlap, *dataset.notes], held_out=held_out)
+    return replace(dataset, notes=[*splits.notes, *overlap, *dataset.notes], held_out=held_out)
 
 
 def read_training_data(root: str | Path, split: str | None = None) -> tuple[Dataset, Dataset | None]:
@@ -68,12 +68,7 @@ def read_training_data(root: str | Path, split: str | None = None) -> tuple[Data
             errors.append(str(error))
     if errors:
         raise DetectorError("\n".join(errors))
-    training, validation = datasets
-    apart = unseen(validation.samples, fingerprints(training.samples)) if held_out else []
-    if copies := len(validation.samples) - len(apart):
-        note = f"'{val}' repeats {counted(copies, 'image')} of '{name}'; those are not used to validate"
-        training = replace(training, notes=[note, *training.notes])
-    return training, replace(validation, samples=apart, held_out=True) if apart else None
+    return datasets[0], datasets[1] if held_out else None
 
 
 def open_splits(root: str | Path) -> tuple[Source, Splits]:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from detector.data import read_split, read_training_data
+from detector.data import read_split
 from detector.data.fingerprints import fingerprints
 from detector.model_file import load_model, save_model
 from detector.scenes import write_scenes
@@ -54,13 +54,12 @@ def test_every_file_of_a_run_remembers_the_images(rcnn, data, tmp_path):
     assert (json.loads(out)["held_out"], "held out" in err) == (True, False)
 
 
-def test_a_renamed_copy_and_an_image_saved_anew_are_known(data):
+def test_a_renamed_copy_and_an_image_saved_anew_are_known(rcnn, data, tmp_path):
     seen, images = record(data, "train"), data / "JPEGImages"
     shutil.copy(images / "train_0000.jpg", images / "val_0000.jpg")
     assert "trained on 1 of its 2 images" in read_split(data, "val", seen).notes[0]
-    training, validation = read_training_data(data)
-    assert [sample.path.stem for sample in validation.samples] == ["val_0001"]
-    assert "'val' repeats 1 image of 'train'" in training.notes[0]
+    _, out, err = rcnn("train", data, "--out", tmp_path / "run", *QUICK)
+    assert ("1 of its 2 images" in out, "'val' repeats 1 training image" in err) == (True, True)
     Image.open(images / "train_0001.jpg").copy().save(images / "train_0001.jpg", quality=30)
     assert "trained on 2 of its 2 images" in read_split(data, "train", seen).notes[0]
 

@@ -13,12 +13,12 @@ import timm
 import torch
 from safetensors.torch import load_file
 
-from detector import loss_log, selective_search, train
+from detector import loss_log, recipes, selective_search, train
 from detector.config import PAPER_MODEL
 from detector.run_folder import claimed, load_run
 from detector.scenes import write_scenes
 
-QUICK = ["--trunk", "test_resnet", "--min-size", 64, "--steps", 8, "--checkpoint-every", 3]
+QUICK = ["--trunk", "test_resnet", "--min-size", 48, "--steps", 8, "--checkpoint-every", 3]
 SCRATCH = [*QUICK, "--from-scratch"]
 
 
@@ -96,13 +96,14 @@ def assert_same_run(a, b):
         ["--batch-size", 2, "--pooler", "align"],
         ["--method", "alternating", "--from-scratch"],
         ["--method", "fast", "--from-scratch"],
-        ["--preset", "paper", "--amp", "--min-size", 48],
+        ["--preset", "paper", "--amp"],
     ],
     ids=["joint", "alternating", "fast", "sgd"],
 )
 def test_a_resumed_run_ends_as_an_unbroken_one(rcnn, data, tmp_path, stops, options, monkeypatch):
-    for width in ("rpn_width", "head_width"):
-        monkeypatch.setitem(PAPER_MODEL, width, 8)
+    narrow, fit = {"rpn_width": 8, "head_width": 8}, recipes.fit_sizes
+    monkeypatch.setattr(recipes, "PAPER_MODEL", PAPER_MODEL | narrow)
+    monkeypatch.setattr(recipes, "fit_sizes", lambda *given: fit(*given) | narrow)
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert rcnn("train", data, "--out", whole, *QUICK, *options)[0] == 0
     stops[1] = kill

@@ -101,7 +101,7 @@ def test_an_image_is_the_same_under_an_absolute_and_a_relative_path(root, monkey
     (root / "val.txt").write_text(str(root / "train/images/a.b.JPG"))
     (root / "data.yaml").write_text("train: train/images\nval: val.txt\nnames: [cat]")
     assert read_training_data(".")[1] is None
-    assert not read_split(".", "val").held_out
+    assert read_split(".", "val").held_out is False
 
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(30))
