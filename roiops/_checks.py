@@ -29,7 +29,7 @@ REAL_DTYPES = frozenset(
         torch.uint64,
     ]
 )
-_FLOAT32 = torch.finfo(torch.float32)
+_FLOAT32_TINY, _FLOAT32_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 MAX_BOXES = 2**31 - 64
 
 
@@ -46,14 +46,16 @@ def require_number(name: str, value: Any) -> None:
 
 
 def require_integer(name: str, value: Any) -> None:
+    if type(value) is int:
+        if not torch.compiler.is_compiling() and not -(2**63) <= value < 2**63:
+            raise ValueError(f"{name} must fit in 64 bits, got {value}")
+        return
     if isinstance(value, Tensor):  # what a size is while torch.jit traces
         whole = value.dim() == 0 and not value.is_floating_point()
     else:
         whole = isinstance(value, (int, torch.SymInt, Proxy, Integral)) and not isinstance(value, bool)
     if not whole:
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if type(value) is int and not torch.compiler.is_compiling() and not -(2**63) <= value < 2**63:
-        raise ValueError(f"{name} must fit in 64 bits, got {value}")
 
 
 def require_pair(name: str, value: Any, whole: bool) -> None:
@@ -119,7 +121,7 @@ def check_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> N
 
 def check_positive(name: str, values: Sequence[float]) -> None:
     for value in values:
-        if not _FLOAT32.tiny <= value <= _FLOAT32.max:
+        if not _FLOAT32_TINY <= value <= _FLOAT32_MAX:
             raise ValueError(f"{name} must be positive and finite as a float32, got {value}")
 
 

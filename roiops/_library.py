@@ -9,6 +9,10 @@ from torch._C._dynamo import eval_frame
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
+from roiops._native import check_storage
+
+_PLAIN = frozenset([int, float, bool, list])  # quicker to tell than that something is not a tensor
+_DEVICES = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 _LIBRARY = torch.library.Library("roiops", "DEF")
 
 
@@ -53,9 +57,18 @@ def register(
             Without it the outputs carry none.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, *tags))
-    _LIBRARY.impl(
-        name, _hidden_from_dynamo(lambda *arguments: kernel(*arguments)), "CompositeExplicitAutograd"
-    )
+
+    def run(*arguments: Any) -> Any:
+        for argument in arguments:
+            kind = type(argument)
+            if kind is list and argument and isinstance(argument[0], Tensor):
+                for tensor in argument:
+                    check_storage(tensor)
+            elif kind not in _PLAIN and isinstance(argument, Tensor):
+                check_storage(argument)
+        return kernel(*arguments)
+
+    _LIBRARY.impl(name, _hidden_from_dynamo(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"roiops::{name}", fake, lib=_LIBRARY)
     torch.library.register_torch_dispatch(
         f"roiops::{name}", FunctionalTensorMode, _functionalize, lib=_LIBRARY
@@ -65,7 +78,7 @@ def register(
         return
     op = getattr(torch.ops.roiops, name).default
 
-    def route(first: Tensor | list[Tensor], *rest: Any) -> Any:
+    def route(keys: Any, first: Tensor | list[Tensor], *rest: Any) -> Any:
         needs_grad = False
         for tensor in [first] if isinstance(first, Tensor) else first:
             needs_grad |= tensor.requires_grad
@@ -73,7 +86,9 @@ def register(
                 raise NotImplementedError(f"roiops.{name} has no forward-mode derivative")
         if needs_grad and torch.is_grad_enabled():
             return with_grad(first, *rest)
+        if (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() in _DEVICES:
+            return run(first, *rest)  # no mode or subclass is waiting, so spare a second dispatch
         with torch._C._AutoDispatchBelowAutograd():
             return op(first, *rest)
 
-    _LIBRARY.impl(name, _hidden_from_dynamo(route), "Autograd")
+    _LIBRARY.impl(name, _hidden_from_dynamo(route), "Autograd", with_keyset=True)

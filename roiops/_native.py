@@ -30,20 +30,22 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
 
 
-def address(tensor: Tensor | None) -> int:
-    if tensor is None:
-        return 0
-    # A storage can be shrunk under its tensors, as FSDP does to free them.
-    span = tensor.numel()
-    if span and not tensor.is_contiguous():
-        span = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    if span and (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
+def check_storage(tensor: Tensor) -> None:
+    """A storage can be shrunk under its tensors, as FSDP does to free them. Even a copy would then crash."""
+    if tensor.layout is not torch.strided or not (span := tensor.numel()):
+        return
+    if not tensor.is_contiguous():
+        span = 1
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+            span += (size - 1) * stride
+    if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
         raise ValueError(
             f"a tensor of shape {list(tensor.shape)} has outgrown its storage, which was resized"
         )
-    return tensor.data_ptr()
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def output(
@@ -54,7 +56,7 @@ def output(
 ) -> Tensor:
     """An uninitialised tensor that is about to be written in full."""
     tensor = torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format)
-    if tensor.is_cpu and tensor.nbytes >= _HUGE_BYTES:
+    if tensor.nbytes >= _HUGE_BYTES and tensor.is_cpu:
         core.cpu.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 

@@ -115,7 +115,11 @@ def _propose(
 
     dtype, values = boxes.dtype, dense(scores, work_dtype(scores.dtype))
     inputs = (dense(anchors, dtype), values, dense(deltas, dtype), dense(image_sizes, dtype))
-    outputs = (boxes, dense(out_scores, values.dtype), counts)
+    outputs = (
+        boxes,
+        out_scores if scores.dtype == values.dtype else values.new_empty(out_scores.shape),
+        counts,
+    )
     problem = (
         DTYPES[dtype], DTYPES[values.dtype], [*map(address, inputs)], scores.shape[0], sizes,
         pre_nms, post_nms, iou_threshold, min_size, [*map(address, outputs)],

@@ -33,9 +33,13 @@ ROIOPS_INLINE Box<W> proper_or_point(const Box<W>& box) {
 // W may be a CPU vector, here and in `iou`.
 template <class W>
 ROIOPS_INLINE W intersection(const Box<W>& a, const Box<W>& b) {
+#ifdef __CUDA_ARCH__  // one instruction each there, and the same where nothing is NaN
+  return fmax(W{}, fmin(a.x2, b.x2) - fmax(a.x1, b.x1)) * fmax(W{}, fmin(a.y2, b.y2) - fmax(a.y1, b.y1));
+#else
   const W width = greater(W{}, lesser(a.x2, b.x2) - greater(a.x1, b.x1));
   const W height = greater(W{}, lesser(a.y2, b.y2) - greater(a.y1, b.y1));
   return width * height;
+#endif
 }
 
 template <class W>

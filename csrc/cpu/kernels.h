@@ -42,15 +42,33 @@ struct Taps {
   const int64_t* starts;  // each row's or column's first tap; the next entry ends it
 };
 
-// Boxes as one array per coordinate, each with room to read and write a whole vector past its end.
+// Boxes as one array per coordinate, padded with points to whole vectors.
 template <class W>
 struct BoxColumns {
   W *x1, *y1, *x2, *y2;
-  W* overlap;  // the largest IoU with a kept box so far
 };
 
+// A box's place in the order of scores, as wide as its coordinates.
 template <class W>
-using Sweep = void (*)(const Box<W>& kept, const BoxColumns<W>& boxes, int64_t begin, int64_t end);
+using Rank = std::conditional_t<sizeof(W) == 8, uint64_t, uint32_t>;
+template <class W>
+constexpr Rank<W> kDecided = ~Rank<W>{0};
+
+// One box against its rivals: the undecided boxes that it overlaps too much.
+template <class W>
+struct Contest {
+  BoxColumns<W> boxes;
+  Rank<W>* ranks;  // kDecided once a box is kept or dropped
+  W threshold;
+  int32_t position;        // of the box
+  const int32_t* vectors;  // the first position of each vector that may hold a rival
+  int64_t vector_count;
+  void* scratch;  // a vector for each
+};
+
+// Returns the best rank among the box and its rivals. If that is its own, marks them all as decided.
+template <class W>
+using RunContest = Rank<W> (*)(const Contest<W>& contest);
 
 struct Kernels {
   const char* name;
@@ -60,8 +78,8 @@ struct Kernels {
   void (*roi_pool_backward)(const PoolingTask& task, const Span* bins, Argmax argmax);
   void (*roi_align_forward)(const PoolingTask& task, Taps taps);
   void (*roi_align_backward)(const PoolingTask& task, Taps taps);
-  Sweep<float> nms_sweep_float;
-  Sweep<double> nms_sweep_double;
+  RunContest<float> nms_contest_float;
+  RunContest<double> nms_contest_double;
   void (*box_iou)(const BoxIou& p, int64_t begin_row, int64_t end_row);
   // Raises `best`, which has an entry for each true box, to its IoUs with the boxes from `begin` to `end`.
   void (*best_of_each_truth)(const MatchBoxes& p, int64_t begin, int64_t end, void* best);

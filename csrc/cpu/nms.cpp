@@ -1,5 +1,6 @@
-// Boxes are visited by falling score. One that no kept box overlaps too much is kept, and records its
-// overlap with the boxes near it in a vectorised, branch-free sweep. Classes are independent problems.
+// A box that beats all its undecided rivals is kept, and drops them. That gives greedy NMS in whatever order
+// the boxes are visited, provided that a box which loses waits until its best rival is decided. Classes are
+// independent problems.
 #include "cpu/nms.h"
 
 #include <numeric>
@@ -13,9 +14,11 @@
 namespace roiops::cpu {
 namespace {
 
-// Below this, sweeping all later boxes is quicker than bucketing them.
+// Below this, testing all later boxes is quicker than bucketing them.
 constexpr int32_t kFewBoxes = 256;
-constexpr int32_t kWidestVector = 16;
+// Visiting by score never waits, but jumps about in memory. Above this, visiting by place is quicker.
+constexpr int32_t kManyBoxes = 1 << 15;
+constexpr int32_t kAhead = 24;  // boxes fetched early when gathering
 
 struct Problem : Candidates {
   double iou_threshold;
@@ -29,69 +32,113 @@ class Suppressor {
   // `dropped` has a flag for each entry of the order.
   Suppressor(const Problem& p, char* dropped) : p_(p), order_(p.order.data()), dropped_(dropped) {
     if constexpr (std::is_same_v<W, double>) {
-      sweep_ = kernels().nms_sweep_double;
+      run_contest_ = kernels().nms_contest_double;
     } else {
-      sweep_ = kernels().nms_sweep_float;
+      run_contest_ = kernels().nms_contest_float;
     }
   }
 
   // Decides the boxes of one class, given as rising positions in `order`.
   void run(const int32_t* ranks, int32_t count) {
+    const Box<W>* all = static_cast<const Box<W>*>(p_.boxes);
     boxes_.clear();
     ranks_.clear();
     boxes_.reserve(count);
     ranks_.reserve(count);
     for (int32_t i = 0; i < count; ++i) {
-      const Box<W>& box = static_cast<const Box<W>*>(p_.boxes)[order_[ranks[i]]];
+      __builtin_prefetch(all + order_[ranks[lesser(i + kAhead, count - 1)]]);
+      const Box<W>& box = all[order_[ranks[i]]];
       if (!is_proper(box)) continue;  // it overlaps nothing, so it stays
       boxes_.push_back(box);
       ranks_.push_back(ranks[i]);
+      dropped_[ranks[i]] = true;  // until it wins
     }
     count = static_cast<int32_t>(boxes_.size());
-    const W threshold = W(p_.iou_threshold);
-    const bool bucketed = count > kFewBoxes;
-    if (bucketed) {
-      buckets_.build(boxes_, threshold, positions_);
+    if (count > kFewBoxes) {
+      buckets_.build(boxes_, W(p_.iou_threshold), positions_);
     } else {
       positions_.resize(count);
       std::iota(positions_.begin(), positions_.end(), 0);
     }
-    const BoxColumns<W> columns = lay_out();
+    lay_out();
+    if (count > kManyBoxes) {
+      for (int32_t position = 0; position < count; ++position) decide(position);
+      return;
+    }
     // What happens after this class alone has filled the output cannot matter.
     for (int32_t i = 0, kept = 0; i < count && kept < p_.max_output; ++i) {
-      if (columns.overlap[positions_[i]] > threshold) {
-        dropped_[ranks_[i]] = true;
-        continue;
-      }
-      ++kept;
-      const auto sweep = [&](int32_t begin, int32_t end) { sweep_(boxes_[i], columns, begin, end); };
-      bucketed ? buckets_.near(boxes_[i], sweep) : sweep(i + 1, count);
+      if (standing_[positions_[i]] != kDecided<W>) kept += contest(positions_[i]) < 0;
     }
   }
 
  private:
-  BoxColumns<W> lay_out() {
-    const size_t pitch = boxes_.size() + kWidestVector;
-    storage_.assign(5 * pitch, 0);
-    W* data = storage_.data();
-    const BoxColumns<W> columns{data, data + pitch, data + 2 * pitch, data + 3 * pitch, data + 4 * pitch};
-    for (size_t i = 0; i < boxes_.size(); ++i) {
-      columns.x1[positions_[i]] = boxes_[i].x1;
-      columns.y1[positions_[i]] = boxes_[i].y1;
-      columns.x2[positions_[i]] = boxes_[i].x2;
-      columns.y2[positions_[i]] = boxes_[i].y2;
+  void lay_out() {
+    const size_t pitch = ceil_div<size_t>(boxes_.size(), lanes_) * lanes_;
+    storage_.assign(4 * pitch, 0);
+    standing_.assign(pitch, kDecided<W>);
+    columns_ = {storage_.data(), storage_.data() + pitch, storage_.data() + 2 * pitch,
+                storage_.data() + 3 * pitch};
+    for (size_t i = 0; i < boxes_.size(); ++i) standing_[positions_[i]] = static_cast<Rank<W>>(i);
+    for (size_t at = 0; at < boxes_.size(); ++at) {
+      __builtin_prefetch(&boxes_[standing_[lesser(at + kAhead, boxes_.size() - 1)]]);
+      const Box<W> box = boxes_[standing_[at]];
+      columns_.x1[at] = box.x1, columns_.y1[at] = box.y1, columns_.x2[at] = box.x2, columns_.y2[at] = box.y2;
     }
-    return columns;
+  }
+
+  void decide(int32_t position) {
+    for (waiting_.assign(1, position); !waiting_.empty();) {
+      const int32_t rival = standing_[waiting_.back()] == kDecided<W> ? -1 : contest(waiting_.back());
+      rival < 0 ? waiting_.pop_back() : waiting_.push_back(rival);
+    }
+  }
+
+  // Keeps the box and returns -1, or returns the position of its best rival.
+  int32_t contest(int32_t at) {
+    size_t count = 0;
+    // A run is rounded out to whole vectors: a true overlap with a further box is just as valid.
+    const auto add_run = [&](int32_t begin, int32_t end) {
+      const int32_t first = begin & -lanes_, more = begin < end ? ((end - 1 - first) >> lane_bits_) + 1 : 0;
+      if (count + more + 4 > vectors_.size()) {
+        vectors_.resize(2 * (count + more + 4));
+        scratch_.resize(vectors_.size() * lanes_);
+      }
+      int32_t* to = &vectors_[count];
+      int32_t i = 0;
+      do {  // four at a time, so that short runs all take the same branches
+        for (int j = 0; j < 4; ++j, ++i) to[i] = static_cast<int32_t>(first + (uint32_t(i) << lane_bits_));
+      } while (i < more);
+      count += more;
+    };
+    const int32_t boxes = static_cast<int32_t>(boxes_.size());
+    if (boxes > kFewBoxes) {
+      buckets_.near({columns_.x1[at], columns_.y1[at], columns_.x2[at], columns_.y2[at]}, add_run);
+    } else {
+      add_run(at + 1, boxes);
+    }
+    const Rank<W> own = standing_[at];
+    const Rank<W> best = run_contest_({columns_, standing_.data(), W(p_.iou_threshold), at, vectors_.data(),
+                                       static_cast<int64_t>(count), scratch_.data()});
+    if (best != own) return positions_[best];
+    dropped_[ranks_[own]] = false;
+    return -1;
   }
 
   const Problem& p_;
   const int32_t* order_;
   char* dropped_;
-  Sweep<W> sweep_;
+  const int32_t lanes_ = kernels().vector_bytes / sizeof(W), lane_bits_ = __builtin_ctz(lanes_);
+  RunContest<W> run_contest_;
   BoxBuckets<W> buckets_;
+  // The proper boxes by falling score, with each one's entry in the order and its position below.
   std::vector<Box<W>> boxes_;
   std::vector<int32_t> ranks_, positions_;
+  // By position.
   std::vector<W> storage_;
+  BoxColumns<W> columns_;
+  std::vector<Rank<W>> standing_;
+  std::vector<int32_t> waiting_, vectors_;
+  std::vector<W> scratch_;
 };
 
 // NMS of the best `count` boxes. Returns how many it kept.

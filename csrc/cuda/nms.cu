@@ -12,7 +12,7 @@ constexpr int kChunk = 1024, kChunkWords = kChunk / kWarp;
 constexpr int kCompareThreads = 128;
 constexpr int kMaxKeptSlices = 256;  // more blocks than these would not fit on a GPU at once
 
-// The scratch memory is rows of `pitch` words, the first for each image being `dropped`.
+// `pitch` is the most candidates in a chunk, rounded up to whole blocks.
 struct Chunk {
   Visits visits;
   int64_t begin;  // before the first chunk, neither `dropped` nor the counts have been written
@@ -38,9 +38,11 @@ struct Part {
   __device__ __forceinline__ uint32_t* dropped() const {
     return chunk.scratch + image * words_per_image(chunk.pitch);
   }
-  // Bit j of [i] says that candidate 32 * word + j comes before candidate i and overlaps it too much.
-  __device__ __forceinline__ uint32_t* overlaps(int word) const {
-    return dropped() + (1 + word) * chunk.pitch;
+  // Bit j of [word * kCompareThreads] says that candidate 32 * word + j comes before candidate i and overlaps
+  // it too much. The fixed step makes every offset in a row a constant.
+  __device__ __forceinline__ uint32_t* overlaps(int i) const {
+    return dropped() + chunk.pitch + i / kCompareThreads * (chunk.pitch / kWarp * kCompareThreads) +
+           i % kCompareThreads;
   }
 
   __device__ __forceinline__ int64_t candidate(int i) const {
@@ -67,6 +69,7 @@ template <class W>
 struct alignas(16) Entry {
   Box<W> box;
   int64_t label;
+  W least;  // an intersection smaller than this cannot pass the threshold, whatever the rounding
 };
 
 template <class W>
@@ -78,7 +81,9 @@ template <class W>
 __device__ __forceinline__ Entry<W> entry_of(const Part& part, int64_t index) {
   const Nms& p = part.p;
   index += part.image * p.count;
-  return {proper_or_point(static_cast<const Box<W>*>(p.boxes)[index]), p.classes ? p.classes[index] : 0};
+  const Box<W> box = proper_or_point(static_cast<const Box<W>*>(p.boxes)[index]);
+  const W least = W(0.99) * W(p.iou_threshold) * area(box);
+  return {box, p.classes ? p.classes[index] : 0, least > W(1e-30) ? least : 0};
 }
 
 // A bit for each of the boxes index_of(0) to index_of(count - 1), at most 32, that overlaps `mine` too much.
@@ -97,7 +102,7 @@ __device__ __forceinline__ uint32_t overlaps_with(const Part& part, const Entry<
     // Most pairs are far from the threshold, and a product with some margin spares them the division.
     const Box<W> other = slice.entries[j].box;
     const W shared = intersection(mine.box, other);
-    if (shared > 0 && shared >= W(0.5) * threshold * area(mine.box) && slice.entries[j].label == mine.label &&
+    if (shared > greater(mine.least, slice.entries[j].least) && slice.entries[j].label == mine.label &&
         iou(mine.box, other) > threshold) {
       bits |= 1u << j;
     }
@@ -124,7 +129,7 @@ __global__ void __launch_bounds__(kCompareThreads)
   if (word < words) {
     const auto candidate = [&](int j) { return part.candidate(word * kWarp + j); };
     const uint32_t bits = overlaps_with(part, mine, candidate, chunk.count - word * kWarp, slice);
-    part.overlaps(word)[i] = word == i / kWarp ? bits & ((1u << i % kWarp) - 1) : bits;
+    part.overlaps(i)[word * kCompareThreads] = word == i / kWarp ? bits & ((1u << i % kWarp) - 1) : bits;
     return;
   }
   uint32_t bits = 0;
@@ -146,13 +151,14 @@ __global__ void __launch_bounds__(kChunk)
   const int64_t kept = part.kept();
   if (part.finished(kept)) return;
   const int i = threadIdx.x, lane = i % kWarp, warp = i / kWarp, warps = blockDim.x / kWarp;
+  uint32_t row[kChunkWords];
+  const uint32_t* overlaps = part.overlaps(i);
+#pragma unroll
+  for (int w = 0; w < kChunkWords; ++w) row[w] = w <= warp ? overlaps[w * kCompareThreads] : 0;
+  const int64_t candidate = i < chunk.count ? part.candidate(i) : 0;
   bool alive = i < chunk.count && (!chunk.begin || !part.dropped()[i]) && part.takes_part(i);
   part.dropped()[i] = 0;
-  uint32_t row[kChunkWords];
-#pragma unroll
-  for (int w = 0; w < kChunkWords; ++w) row[w] = alive && w <= warp ? part.overlaps(w)[i] : 0;
 
-  int ahead = 0;  // kept candidates of this chunk before this one
 #pragma unroll
   for (int w = 0; w < kChunkWords; ++w) {
     if (w >= warps) break;
@@ -166,11 +172,11 @@ __global__ void __launch_bounds__(kChunk)
       if (lane == 0) words.bits[w] = bits;
     }
     __syncthreads();
-    const uint32_t bits = words.bits[w];
-    alive = alive && !(row[w] & bits);
-    ahead += w < warp ? __popc(bits) : w == warp ? __popc(bits & ((1u << lane) - 1)) : 0;
+    alive = alive && !(row[w] & words.bits[w]);
   }
-  if (alive && kept + ahead < p.max_output) part.keep()[kept + ahead] = part.candidate(i);
+  int ahead = __popc(words.bits[warp] & ((1u << lane) - 1));  // kept candidates of this chunk before this one
+  for (int w = 0; w < warp; ++w) ahead += __popc(words.bits[w]);
+  if (alive && kept + ahead < p.max_output) part.keep()[kept + ahead] = candidate;
   if (threadIdx.x + 1 == blockDim.x) p.kept[part.image] = lesser(kept + ahead + alive, p.max_output);
 }
 

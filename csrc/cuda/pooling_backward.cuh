@@ -26,8 +26,9 @@ struct WarpShared {
   typename Op::Tables tables;
 };
 
-// Calls add(y, x, value) for cells inside `window`, in an order that depends on the input alone. The whole
-// warp must call it. Lanes past the last channel never add.
+// Adds to cells inside `window`, through add(y, x, value) or add.to_cell(number, value), which ignores
+// others, in an order that depends on the input alone. The whole warp must call it. Lanes past the last
+// channel never add.
 template <class T, class Op, class Add>
 __device__ __forceinline__ void spread_roi(const Pooling& p, const Op& op, int64_t index,
                                            const Roi<Work<T>>& roi, int first_channel, Window window,
@@ -80,6 +81,18 @@ struct AtomicShared {
   WarpShared<Work<T>, Op> warps[kBackwardWarps<T>];
 };
 
+template <class W>
+struct AddAtomically {
+  W* plane;
+  uint32_t width, cells, cell_bytes;
+
+  __device__ __forceinline__ void operator()(int y, int x, W value) const { to_cell(y * width + x, value); }
+
+  __device__ __forceinline__ void to_cell(uint32_t cell, W value) const {
+    if (cell < cells) atomicAdd(const_cast<W*>(cell_at(plane, cell, cell_bytes)), value);
+  }
+};
+
 // One warp per RoI and 32 channels. The levels are channel-last, so a warp's atomics fall in few cache lines.
 template <class T, class Op>
 __device__ __forceinline__ void sum_with_atomics(const Pooling& p, const Op& op) {
@@ -95,9 +108,8 @@ __device__ __forceinline__ void sum_with_atomics(const Pooling& p, const Op& op)
   W* plane = plane_of<W>(level, roi.image, lesser<int>(first_channel + threadIdx.x % kWarp, p.channels - 1));
   const uint32_t width = level.width, cell_bytes = cell_bytes_of<W>(level);
   spread_roi<T>(p, op, index, roi, first_channel, {{0, level.height}, {0, level.width}},
-                shared.warps[threadIdx.x / kWarp], [=](int y, int x, W value) {
-                  atomicAdd(const_cast<W*>(cell_at(plane, y * width + x, cell_bytes)), value);
-                });
+                shared.warps[threadIdx.x / kWarp],
+                AddAtomically<W>{plane, width, width * level.height, cell_bytes});
 }
 
 // A tile has one cell for each lane.
@@ -135,6 +147,28 @@ __device__ __forceinline__ void find_extents(const Pooling& p, Extents extents) 
   extents.cells[index] = {{y.begin, y.end, x.begin, x.end}};
   extents.maps[index] = roi.usable() ? roi.image * kMaxLevels + roi.level : -1;
 }
+
+template <class W>
+struct AddToTile {
+  W* sums;  // the lane's, a warp apart
+  Window window;
+  uint32_t width;
+
+  __device__ __forceinline__ void operator()(int y, int x, W value) const {
+    sums[((y - window.y.begin) * kTileColumns + x - window.x.begin) * kWarp] += value;
+  }
+
+  // The tile has so few rows that comparing is quicker than dividing.
+  __device__ __forceinline__ void to_cell(uint32_t cell, W value) const {
+    const uint32_t offset = cell - (window.y.begin * width + window.x.begin);
+    int row = 0;
+#pragma unroll
+    for (int r = 1; r < kTileRows; ++r) row += offset >= r * width;
+    const uint32_t column = offset - row * width;
+    if (row < window.y.size() && column < static_cast<uint32_t>(window.x.size()))
+      sums[(row * kTileColumns + column) * kWarp] += value;
+  }
+};
 
 template <class T, class Op>
 struct OwnedShared {
@@ -177,7 +211,7 @@ __device__ __forceinline__ void sum_in_owned_tiles(const Pooling& p, const Op& o
     for (unsigned pending = __ballot_sync(kAllLanes, near); pending; pending &= pending - 1) {
       const int64_t index = first + (__ffs(pending) - 1) * kWarps;
       spread_roi<T>(p, op, index, read_roi<W>(p, index), first_channel, window, shared.warps[warp],
-                    [=](int y, int x, W value) { sums[(y - top) * kTileColumns + x - left][lane] += value; });
+                    AddToTile<W>{&sums[0][lane], window, static_cast<uint32_t>(level.width)});
     }
   }
   __syncthreads();

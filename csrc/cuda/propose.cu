@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kThreads)
   scratch.large_enough[slot] = make_proposal(p, place.image, place.anchor, box);
   static_cast<Pack<W, 4>*>(scratch.boxes)[slot] = {{box.x1, box.y1, box.x2, box.y2}};
   scratch.anchors[slot] = place.anchor;
-  scratch.levels[slot] = place.level;
+  if (p.level_count > 1) scratch.levels[slot] = place.level;
 }
 
 template <class W, class S>

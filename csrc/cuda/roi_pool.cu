@@ -27,19 +27,29 @@ struct MaxOfBin {
                                          bool whole, int present) const {
     const ArgmaxRun run = argmax_run(element.roi, element.channel, p.channels, p.bins_y * p.bins_x);
     Entry* to = static_cast<Entry*>(argmax.data) + run.first + int64_t{element.bin} * run.step;
-    Pack<Entry, kCount> entries;
+    if (!whole) {
 #pragma unroll
-    for (int c = 0; c < kCount; ++c) {
-      entries.at[c] = static_cast<Entry>(cells[c]);
-      if (!whole && c < present) to[c] = entries.at[c];
+      for (int c = 0; c < kCount; ++c) {
+        if (c < present) to[c] = static_cast<Entry>(cells[c]);
+      }
+    } else if constexpr (kCount > 1) {
+      // Built as whole words, or the compiler merges this with the stores above.
+      constexpr int kPerWord = 4 / sizeof(Entry);
+      Pack<uint32_t, kCount / kPerWord> words;
+#pragma unroll
+      for (int c = 0; c < kCount; c += kPerWord) {
+        words.at[c / kPerWord] =
+            kPerWord == 1 ? cells[c] : (cells[c] & 0xffff) | cells[c + kPerWord - 1] << 16;
+      }
+      *reinterpret_cast<decltype(words)*>(to) = words;
     }
-    if (whole) *reinterpret_cast<Pack<Entry, kCount>*>(to) = entries;
   }
 
   __device__ __forceinline__ void skip(const Pooling& p, Element element) const {
     if (!kRecord) return;
     const uint32_t none[] = {kNoCell};
-    argmax.narrow ? record<uint16_t>(p, element, none, true, 1) : record<uint32_t>(p, element, none, true, 1);
+    argmax.narrow ? record<uint16_t>(p, element, none, false, 1)
+                  : record<uint32_t>(p, element, none, false, 1);
   }
 
   template <class Reader>
@@ -99,10 +109,10 @@ struct ToWinner {
   }
 
   template <class Add>
-  __device__ __forceinline__ void spread(const Pooling& p, const Roi<W>& roi, const Patch<W>& patch,
-                                         Window window, Tables&, Add add) const {
+  __device__ __forceinline__ void spread(const Pooling& p, const Roi<W>& roi, const Patch<W>& patch, Window,
+                                         Tables&, Add add) const {
     if (patch.channel >= p.channels) return;
-    const uint32_t width = p.levels[roi.level].width, first_cell = p.levels[roi.level].first_cell;
+    const uint32_t first_cell = p.levels[roi.level].first_cell;
     const ArgmaxRun run = argmax_run(patch.roi, patch.channel, p.channels, p.bins_y * p.bins_x);
     constexpr int kInFlight = 2 * kPatchColumns;  // loads that go out before the first is needed
 #pragma unroll 1
@@ -121,12 +131,7 @@ struct ToWinner {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (!(wanted >> i & 1)) continue;
-        // kNoCell, like any other value that is not on this level, falls below the last row.
-        const uint32_t y = (cells[i] - first_cell) / width, x = (cells[i] - first_cell) % width;
-        if (y - window.y.begin < static_cast<uint32_t>(window.y.size()) &&
-            x - window.x.begin < static_cast<uint32_t>(window.x.size())) {
-          add(y, x, patch.grad[first + i]);
-        }
+        add.to_cell(cells[i] - first_cell, patch.grad[first + i]);  // kNoCell is past the last
       }
     }
   }

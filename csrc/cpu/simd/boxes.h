@@ -17,18 +17,6 @@ ROIOPS_INLINE Box<Vector<W>> load_boxes(const BoxColumns<W>& boxes, int64_t firs
   return {load(boxes.x1 + first), load(boxes.y1 + first), load(boxes.x2 + first), load(boxes.y2 + first)};
 }
 
-// Runs on to whole vectors at both ends: a true overlap with a further box is just as valid. Keeping to
-// one grid of vectors lets a sweep read what the last one wrote without waiting for the cache.
-template <class W>
-void nms_sweep(const Box<W>& kept, const BoxColumns<W>& columns, int64_t begin, int64_t end) {
-  if (begin >= end) return;
-  const Box<Vector<W>> box = in_every_lane(kept);
-  const BoxColumns<W> boxes = columns;
-  for (int64_t i = begin & -kLanes<W>; i < end; i += kLanes<W>) {
-    store(boxes.overlap + i, greater(load(boxes.overlap + i), iou(box, load_boxes(boxes, i))));
-  }
-}
-
 // Calls body(columns, first, count) for blocks of boxes that fit in L1, made proper and padded with points.
 template <class W, class Body>
 ROIOPS_INLINE void in_blocks(const void* boxes, int64_t begin, int64_t end, Body body) {
@@ -40,7 +28,7 @@ ROIOPS_INLINE void in_blocks(const void* boxes, int64_t begin, int64_t end, Body
       const Box<W> box = i < count ? proper_or_point(static_cast<const Box<W>*>(boxes)[first + i]) : Box<W>{};
       x1[i] = box.x1, y1[i] = box.y1, x2[i] = box.x2, y2[i] = box.y2;
     }
-    body(BoxColumns<W>{x1, y1, x2, y2, nullptr}, first, count);
+    body(BoxColumns<W>{x1, y1, x2, y2}, first, count);
   }
 }
 

@@ -96,8 +96,20 @@ void from_slab(const Vector<Work<T>>* slab, const Strip<T> to) {
   }
 }
 
-// Calls body(strip, first_cell) for the rows of a tile's window, joined where they follow each other in
-// memory.
+// A window's rows are too short and too many for the processor to foresee.
+template <class T>
+ROIOPS_INLINE void prefetch(const Strip<T>& strip) {
+  const bool planar = strip.cell_stride == 1;
+  if (!planar && strip.channel_stride != 1) return;
+  const int64_t runs = planar ? strip.channels : strip.cells,
+                step = planar ? strip.channel_stride : strip.cell_stride;
+  const int64_t length = planar ? strip.cells : strip.channels;
+  for (int64_t run = 0; run < runs; ++run) {
+    for (int64_t i = 0; i < length; i += 64 / sizeof(T)) __builtin_prefetch(strip.data + run * step + i);
+  }
+}
+
+// Calls body(strip, first_cell) for the rows of a tile's window, joined where they follow each other.
 template <class T, class Body>
 ROIOPS_INLINE void for_each_strip(const PoolingTask& task, Span channels, Body body) {
   const Level& level = task.problem.levels[task.tile.level];
@@ -108,6 +120,11 @@ ROIOPS_INLINE void for_each_strip(const PoolingTask& task, Span channels, Body b
   T* corner = plane_of<T>(level, task.tile.image, channels.begin) + window.x.begin * level.column_stride;
   for (int y = window.y.begin; y < window.y.end; y += rows) {
     const int64_t cells = lesser(rows, window.y.end - y) * width;
+    if (y + rows < window.y.end) {
+      const int64_t next = lesser(rows, window.y.end - y - rows) * width;
+      prefetch(Strip<T>{corner + (y + rows) * level.row_stride, level.column_stride, level.channel_stride,
+                        next, channels.size()});
+    }
     body(Strip<T>{corner + y * level.row_stride, level.column_stride, level.channel_stride, cells,
                   channels.size()},
          (y - window.y.begin) * width);
