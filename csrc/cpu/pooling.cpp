@@ -9,7 +9,7 @@ namespace roiops::cpu {
 namespace {
 
 // Costs against one vector read from a slab.
-constexpr double kCopyCost = 6;     // one vector into the slab
+constexpr double kCopyCost = 16;    // one vector into the slab
 constexpr double kInPlaceCost = 2;  // one scalar read from the map
 constexpr int64_t kMaxSlabBytes = 64 << 20;
 

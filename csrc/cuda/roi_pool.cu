@@ -33,15 +33,16 @@ struct MaxOfBin {
         if (c < present) to[c] = static_cast<Entry>(cells[c]);
       }
     } else if constexpr (kCount > 1) {
-      // Built as whole words, or the compiler merges this with the stores above.
-      constexpr int kPerWord = 4 / sizeof(Entry);
-      Pack<uint32_t, kCount / kPerWord> words;
+      // Built as integers of up to 8 bytes: the compiler splits the store of a struct here.
+      constexpr int kPerWord = sizeof(Entry) * kCount < 8 ? kCount : 8 / sizeof(Entry);
+      using Word = std::conditional_t<sizeof(Entry) * kPerWord == 8, uint64_t, uint32_t>;
 #pragma unroll
-      for (int c = 0; c < kCount; c += kPerWord) {
-        words.at[c / kPerWord] =
-            kPerWord == 1 ? cells[c] : (cells[c] & 0xffff) | cells[c + kPerWord - 1] << 16;
+      for (int first = 0; first < kCount; first += kPerWord) {
+        Word word = 0;
+#pragma unroll
+        for (int c = 0; c < kPerWord; ++c) word |= Word{static_cast<Entry>(cells[first + c])} << 8 * sizeof(Entry) * c;
+        *reinterpret_cast<Word*>(to + first) = word;
       }
-      *reinterpret_cast<decltype(words)*>(to) = words;
     }
   }
 
