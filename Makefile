@@ -33,7 +33,7 @@ test: setup
 
 sanitize: setup
 	$(RUN) ROIOPS_SANITIZE=1 LD_PRELOAD="$(ASAN)" ASAN_OPTIONS=detect_leaks=0 \
-		python -m pytest tests/ops tests/emulator --backends cpu,emulated-random --capture=sys $(ARGS)
+		python -m pytest tests/ops tests/emulator --backends cpu-wide,emulated-random --capture=sys $(ARGS)
 
 lint: setup
 	$(RUN) ruff check .

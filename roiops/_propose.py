@@ -50,10 +50,28 @@ def propose(
         _checks.require_number("iou_threshold", iou_threshold)
         _checks.require_number("min_size", min_size)
         _require_sizes(level_sizes)
+        if torch.jit.is_tracing() and level_sizes is not None:
+            sizes = [size if isinstance(size, Tensor) else torch.tensor(size) for size in level_sizes]
+            settings = (pre_nms, post_nms, float(iou_threshold), float(min_size))
+            return _traced(anchors, scores, deltas, image_sizes, settings, sizes)
     result = torch.ops.roiops.propose(
         anchors, scores, deltas, image_sizes, pre_nms, post_nms, iou_threshold, min_size, level_sizes
     )
     return result[0], result[1], result[2]
+
+
+@torch.jit.script_if_tracing
+def _traced(
+    anchors: Tensor,
+    scores: Tensor,
+    deltas: Tensor,
+    image_sizes: Tensor,
+    settings: tuple[int, int, float, float],
+    level_sizes: list[Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """torch.jit.trace cannot pass traced sizes as a list of symbolic integers, but scripted code can."""
+    sizes = [int(size) for size in level_sizes]
+    return torch.ops.roiops.propose(anchors, scores, deltas, image_sizes, *settings, sizes)
 
 
 def _require_sizes(level_sizes: list[int] | None) -> None:

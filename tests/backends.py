@@ -9,15 +9,15 @@ import torch
 from roiops import _native
 from tests import emulator
 
-# "wide" is AVX-512's vector width on baseline instructions. A sanitized build has it and the baseline.
-_NATIVE = ["baseline"] if emulator.SANITIZED else _native.core.cpu.instruction_sets()
+# "wide" is AVX-512's vector width on baseline instructions. The sanitizers see that build alone.
+_NATIVE = [] if emulator.SANITIZED else _native.core.cpu.instruction_sets()
 _CUDA = ["cuda"] if torch.cuda.is_available() and _native.core.cuda and not emulator.SANITIZED else []
 ALL = [
     *(f"cpu-{name}" for name in [*_NATIVE, "wide"]),
     *(f"emulated-{order}" for order in emulator.ORDERS),
     *_CUDA,
 ]
-ONE_OF_EACH = [f"cpu-{_NATIVE[-1]}", "emulated-random", *_CUDA]
+ONE_OF_EACH = [f"cpu-{_NATIVE[-1]}" if _NATIVE else "cpu-wide", "emulated-random", *_CUDA]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Backend:
 
 @contextmanager
 def _instruction_set(name):
-    core = emulator.core() if name == "wide" or emulator.SANITIZED else _native.core
+    core = emulator.core() if name == "wide" else _native.core
     before = core.cpu.instruction_set()
     core.cpu.select_instruction_set(name)
     try:

@@ -40,7 +40,8 @@ struct MaxOfBin {
       for (int first = 0; first < kCount; first += kPerWord) {
         Word word = 0;
 #pragma unroll
-        for (int c = 0; c < kPerWord; ++c) word |= Word{static_cast<Entry>(cells[first + c])} << 8 * sizeof(Entry) * c;
+        for (int c = 0; c < kPerWord; ++c)
+          word |= Word{static_cast<Entry>(cells[first + c])} << 8 * sizeof(Entry) * c;
         *reinterpret_cast<Word*>(to + first) = word;
       }
     }

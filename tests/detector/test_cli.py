@@ -30,7 +30,7 @@ def trained(scenes, tmp_path_factory):
     so that only one worker trains it."""
     out = tmp_path_factory.mktemp("run")
     options = "--from-scratch --trunk test_resnet --min-size 112 --device cpu"
-    options += " --batch-size 2 --steps 160 --learning-rate 0.002"
+    options += " --batch-size 2 --steps 250"
     assert main(["train", str(scenes), "--out", str(out), *options.split()]) == 0
     return out / "model.safetensors"
 
@@ -69,8 +69,7 @@ def test_compress_halves_the_layers_and_keeps_most_of_the_accuracy(rcnn, trained
         counts = [sum(w.numel() for w in getattr(m.head, name).parameters()) for m in (whole, small)]
         assert counts[1] <= counts[0] / 2
     dataset = read_split(scenes, "test")
-    # On 12 images one object is worth several points. test_model.py checks the factors themselves.
-    assert evaluate(small, dataset).map50 >= 0.85 * evaluate(whole, dataset).map50
+    assert evaluate(small, dataset).map50 >= evaluate(whole, dataset).map50 - 0.01
     for words, message in (
         ([path], "--overwrite"),
         ([trained, "--overwrite"], "is the model to compress"),
