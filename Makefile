@@ -18,7 +18,7 @@ setup: .venv/built
 
 .venv/installed: pyproject.toml
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	$(BUILD) python -m pip install $(PINS) -e '.[test,lint]'
+	$(BUILD) python -m pip install --no-compile $(PINS) -e '.[test,lint]'
 	touch $@ .venv/built
 
 .venv/built: $(CORE) | .venv/installed
