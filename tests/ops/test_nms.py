@@ -455,3 +455,20 @@ def test_too_many_boxes(each_device):
     zero = torch.zeros((), device=each_device)
     with pytest.raises(ValueError, match=r"number of boxes.*at most"):
         nms(zero.expand(2**31, 4), zero.expand(2**31), 0.5)
+
+
+@on("cpu")
+@each_dtype(WORKING)
+@pytest.mark.parametrize("threshold", [0.0, 0.5])
+def test_boxes_visited_by_place_give_the_greedy_result(device, dtype, threshold):
+    """Above 32,768 boxes the CPU takes another order. Separate tiles must each keep what one does."""
+    tile = (random_boxes(1500, field=300, sides=(8, 90)) * 4).round().to(dtype) / 4
+    tile[:400] = torch.tensor([0.0, 420, 9, 429]) + torch.arange(400)[:, None] * torch.tensor([1, 0, 1, 0])
+    scores = torch.cat(
+        [torch.linspace(-1, 1, 400), normal(1100).round(decimals=1)]
+    )  # a rising chain, and ties
+    shifts = torch.cartesian_prod(torch.arange(6), torch.arange(4)).repeat(1, 2) * 512
+    kept = torch.zeros(1500, dtype=torch.bool).index_fill(0, reference.nms(tile, scores, threshold), True)
+    order = scores.repeat(24).argsort(descending=True, stable=True)
+    found = nms((tile + shifts[:, None]).reshape(-1, 4), scores.repeat(24), threshold)
+    assert_same(found, order[kept.repeat(24)[order]])
