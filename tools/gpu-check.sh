@@ -30,7 +30,8 @@ step configure 25 build.log cmake --fresh -G Ninja -S . -B build/gpu-check -DCMA
 step build 90 build.log cmake --build build/gpu-check
 [ "$failed" = 0 ] || exit 1
 
-step tests 140 checks.log "$python" -m pytest -q --backends cuda tests/ops
+step tests 140 checks.log "$python" -m pytest -q --backends cuda \
+  tests/ops tests/patch tests/detector/test_padded.py
 # Without torch's caching allocator every tensor is an allocation of its own, which memcheck can bound.
 for tool in memcheck racecheck; do
   step "$tool" 50 checks.log env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" \
