@@ -1,6 +1,7 @@
 # The sources and flags of the core, shared by the shipped module and the tests' emulated one.
 set(ROIOPS_CSRC ${CMAKE_CURRENT_LIST_DIR})
 file(GLOB ROIOPS_CPU_SOURCES CONFIGURE_DEPENDS ${ROIOPS_CSRC}/cpu/*.cpp)
+file(GLOB ROIOPS_SIMD_SOURCES CONFIGURE_DEPENDS ${ROIOPS_CSRC}/cpu/simd/*.cpp)
 file(GLOB ROIOPS_BINDINGS CONFIGURE_DEPENDS ${ROIOPS_CSRC}/bindings/*.cpp)
 file(GLOB ROIOPS_CUDA_SOURCES CONFIGURE_DEPENDS ${ROIOPS_CSRC}/cuda/*.cu)
 
@@ -19,7 +20,7 @@ find_package(OpenMP COMPONENTS CXX)
 
 # One more copy of the vector kernels in `module`, built with the flags that follow.
 function(roiops_add_instruction_set module name vector_bytes)
-  add_library(${module}_${name} OBJECT ${ROIOPS_CSRC}/cpu/simd/kernels.cpp)
+  add_library(${module}_${name} OBJECT ${ROIOPS_SIMD_SOURCES})
   target_compile_definitions(${module}_${name} PRIVATE ROIOPS_ISA=${name} ROIOPS_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${module}_${name} PRIVATE ${ARGN})
   target_link_libraries(${module} PRIVATE ${module}_${name})

@@ -1,63 +1,46 @@
 #include "cpu/instruction_sets.h"
 
+#include <algorithm>
 #include <atomic>
 #include <stdexcept>
 
 #include "cpu/kernels.h"
 
 namespace roiops::cpu {
-
-#define ROIOPS_DECLARE(isa)    \
-  namespace isa {              \
-  extern const Kernels kTable; \
-  }
-ROIOPS_DECLARE(baseline)
-ROIOPS_DECLARE(avx2)
-ROIOPS_DECLARE(avx512)
-#ifdef ROIOPS_EXTRA_ISA
-ROIOPS_DECLARE(ROIOPS_EXTRA_ISA)
-#endif
-
 namespace {
 
-std::vector<const Kernels*> runnable() {
-  std::vector<const Kernels*> tables{&baseline::kTable};
+constexpr const Kernels* kSets[] = {ROIOPS_EACH_SET(ROIOPS_LIST_TABLE, kKernels)};
+
+int runnable_sets() {
 #ifdef ROIOPS_X86
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2")) {
-    tables.push_back(&avx2::kTable);
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      tables.push_back(&avx512::kTable);
-    }
+  if (!__builtin_cpu_supports("avx2")) return 1;
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) {
+    return 2;
   }
 #endif
-#ifdef ROIOPS_EXTRA_ISA  // a copy that needs no special instructions, for tests
-  tables.push_back(&ROIOPS_EXTRA_ISA::kTable);
-#endif
-  return tables;
+  return std::size(kSets);
 }
 
-std::atomic<const Kernels*> selected{runnable().back()};
+std::atomic<int> selected{runnable_sets() - 1};
 
 }  // namespace
 
-const Kernels& kernels() { return *selected; }
+int selected_set() { return selected; }
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const Kernels* table : runnable()) names.push_back(table->name);
+  for (int set = 0; set < runnable_sets(); ++set) names.push_back(kSets[set]->name);
   return names;
 }
 
 void select_instruction_set(const std::string& name) {
-  for (const Kernels* table : runnable()) {
-    if (name == table->name) {
-      selected = table;
-      return;
-    }
-  }
-  throw std::invalid_argument("name must be an instruction set that this processor runs, got " + name);
+  const std::vector<std::string> names = instruction_sets();
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end())
+    throw std::invalid_argument("name must be an instruction set that this processor runs, got " + name);
+  selected = found - names.begin();
 }
 
 }  // namespace roiops::cpu

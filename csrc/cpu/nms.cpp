@@ -8,8 +8,8 @@
 
 #include "common/nms.h"
 #include "cpu/box_buckets.h"
-#include "cpu/kernels.h"
 #include "cpu/memory.h"
+#include "cpu/nms_kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/sort.h"
 
@@ -35,9 +35,9 @@ struct Problem : Candidates {
 template <class W>
 const NmsKernels<W>& nms_kernels() {
   if constexpr (std::is_same_v<W, double>) {
-    return kernels().nms_double;
+    return nms_of_double();
   } else {
-    return kernels().nms_float;
+    return nms_of_float();
   }
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/kernels.h"
 #include "cpu/parallel.h"
 
 namespace roiops::cpu {
@@ -214,28 +215,26 @@ class Plan {
 
 }  // namespace
 
-void pool_forward(const Pooling& p, PoolingKernels Kernels::* op, const void* options, bool planned,
+void pool_forward(const Pooling& p, const PoolingKernels& op, const void* options, bool planned,
                   int threads) {
   check_image_indices(p);
-  const Kernels& table = kernels();
   const PoolingCall call{p, options, false};
-  if (planned) return Plan(call, table.*op, table.vector_bytes).run(threads);
+  if (planned) return Plan(call, op, kernels().vector_bytes).run(threads);
   parallel_ranges(p.roi_count, 40 + 10.0 * p.channels * p.bins_y * p.bins_x, threads,
                   [&](int64_t begin, int64_t end) {
                     Workspace workspace;
-                    (table.*op).run_unplanned(call, begin, end, workspace);
+                    op.run_unplanned(call, begin, end, workspace);
                   });
 }
 
-void pool_backward(const Pooling& given, PoolingKernels Kernels::* op, const void* options, bool planned,
+void pool_backward(const Pooling& given, const PoolingKernels& op, const void* options, bool planned,
                    int threads) {
   check_image_indices(given);
-  const Kernels& table = kernels();
   const Pooling p = with_plain_strides(given);
 
   const int bytes = p.dtype == DType::kFloat64 ? 8 : p.dtype == DType::kFloat32 ? 4 : 2;
   const PoolingCall call{p, options, true};
-  if (planned || bytes == 2) return Plan(call, table.*op, table.vector_bytes).run(threads);
+  if (planned || bytes == 2) return Plan(call, op, kernels().vector_bytes).run(threads);
   for (int level = 0; level < p.level_count; ++level) {
     char* data = static_cast<char*>(p.levels[level].data);
     parallel_ranges(p.images * p.levels[level].image_stride * bytes, 0.05, threads,
@@ -244,7 +243,7 @@ void pool_backward(const Pooling& given, PoolingKernels Kernels::* op, const voi
                     });
   }
   Workspace workspace;
-  (table.*op).run_unplanned(call, 0, p.roi_count, workspace);
+  op.run_unplanned(call, 0, p.roi_count, workspace);
 }
 
 }  // namespace roiops::cpu

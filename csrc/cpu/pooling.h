@@ -1,7 +1,8 @@
-// Both passes of any pooling op, which is named by its entry in the table of kernels.
+// Both passes of any pooling op, given its table of vector kernels.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/instruction_sets.h"
+#include "cpu/pooling_tasks.h"
 
 namespace roiops::cpu {
 
@@ -10,12 +11,11 @@ inline bool repays_plan(const Pooling& p, double reads) {
   return p.channels > 1 && reads * p.channels * p.bins_y * p.bins_x > 64;
 }
 
-void pool_forward(const Pooling& p, PoolingKernels Kernels::* op, const void* options, bool planned,
-                  int threads);
+void pool_forward(const Pooling& p, const PoolingKernels& op, const void* options, bool planned, int threads);
 
 // The levels are contiguous or channel-last, and every cell of them is written. Each cell sums its RoIs in
 // order and in the working precision, whatever the plan and the threads are.
-void pool_backward(const Pooling& p, PoolingKernels Kernels::* op, const void* options, bool planned,
+void pool_backward(const Pooling& p, const PoolingKernels& op, const void* options, bool planned,
                    int threads);
 
 }  // namespace roiops::cpu

@@ -4,6 +4,9 @@
 #include "cpu/pooling.h"
 
 namespace roiops::cpu {
+
+ROIOPS_KERNEL_TABLE(PoolingKernels, kRoiAlign, roi_align_kernels)
+
 namespace {
 
 // In a bin. For adaptive sampling it is a guess.
@@ -12,11 +15,11 @@ int samples(Sampling sampling) { return sampling.ratio > 0 ? sampling.ratio * sa
 }  // namespace
 
 void roi_align_forward(const Pooling& p, Sampling sampling, int threads) {
-  pool_forward(p, &Kernels::roi_align, &sampling, repays_plan(p, samples(sampling)), threads);
+  pool_forward(p, roi_align_kernels(), &sampling, repays_plan(p, samples(sampling)), threads);
 }
 
 void roi_align_backward(const Pooling& p, Sampling sampling, int threads) {
-  pool_backward(p, &Kernels::roi_align, &sampling, repays_plan(p, samples(sampling)), threads);
+  pool_backward(p, roi_align_kernels(), &sampling, repays_plan(p, samples(sampling)), threads);
 }
 
 }  // namespace roiops::cpu

@@ -5,13 +5,15 @@
 
 namespace roiops::cpu {
 
+ROIOPS_KERNEL_TABLE(PoolingKernels, kRoiPool, roi_pool_kernels)
+
 void roi_pool_forward(const Pooling& p, Argmax argmax, int threads) {
-  pool_forward(p, &Kernels::roi_pool, &argmax, repays_plan(p, 16), threads);
+  pool_forward(p, roi_pool_kernels(), &argmax, repays_plan(p, 16), threads);
 }
 
 void roi_pool_backward(const Pooling& p, Argmax argmax, int threads) {
   // A few channels go straight to their winners sooner than vectors would.
-  pool_backward(p, &Kernels::roi_pool, &argmax, p.channels > 4 && repays_plan(p, 2), threads);
+  pool_backward(p, roi_pool_kernels(), &argmax, p.channels > 4 && repays_plan(p, 2), threads);
 }
 
 }  // namespace roiops::cpu

@@ -1,6 +1,5 @@
 // The inner loops of NMS, which have no branch that depends on an overlap.
-#pragma once
-
+#include "cpu/nms_kernels.h"
 #include "cpu/simd/boxes.h"
 
 namespace roiops::cpu::ROIOPS_ISA {
@@ -51,7 +50,7 @@ int32_t nms_sweep(const Box<W>* boxes, int32_t count, W threshold, int64_t limit
   return total;
 }
 
-template <class W>
-constexpr NmsKernels<W> kNmsKernels{nms_contest<W>, nms_sweep<W>};
+extern const NmsKernels<float> kNmsOfFloat{nms_contest<float>, nms_sweep<float>};
+extern const NmsKernels<double> kNmsOfDouble{nms_contest<double>, nms_sweep<double>};
 
 }  // namespace roiops::cpu::ROIOPS_ISA

@@ -2,8 +2,6 @@
 // rows of the map into a line, and each bin then blends a few entries of that. Branches that the processor
 // cannot foresee cost more than the sums, so all the loops of a RoI run the same number of times wherever
 // they can.
-#pragma once
-
 #include "common/roi_align.h"
 #include "cpu/simd/pooling.h"
 
@@ -340,5 +338,7 @@ class MeanOfBin {
   int bins_y_, bins_x_;
   size_t header_;
 };
+
+extern const PoolingKernels kRoiAlign = kPoolingKernels<MeanOfBin>;
 
 }  // namespace roiops::cpu::ROIOPS_ISA

@@ -1,6 +1,4 @@
 // The maximum of a bin, and its gradient.
-#pragma once
-
 #include "common/roi_pool.h"
 #include "cpu/simd/pooling.h"
 
@@ -357,5 +355,7 @@ class MaxOfBin {
   int bins_y_, bins_x_, channels_;
   bool backward_;
 };
+
+extern const PoolingKernels kRoiPool = kPoolingKernels<MaxOfBin>;
 
 }  // namespace roiops::cpu::ROIOPS_ISA
