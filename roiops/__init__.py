@@ -15,6 +15,7 @@ from roiops._propose import propose
 from roiops._pyramid import MultiScaleRoIAlign, pyramid_roi_align, pyramid_roi_pool
 from roiops._roi_align import RoIAlign, roi_align
 from roiops._roi_pool import RoIPool, roi_pool
+from roiops._soft_nms import soft_nms
 
 __all__ = [
     "AnchorGenerator",
@@ -36,4 +37,5 @@ __all__ = [
     "pyramid_roi_pool",
     "roi_align",
     "roi_pool",
+    "soft_nms",
 ]

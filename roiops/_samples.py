@@ -48,6 +48,7 @@ def samples(count: int = 20, channels: int = 3, seed: int = 0) -> Samples:
             (pairs, ranks, 0.3, count // 2, ids, 0.2),
             (pairs.double(), ranks.half(), 0.3, count + 5),
         ],
+        "soft_nms": [(boxes, scores), (boxes.double(), scores.half(), 0.3, "gaussian", 0.5, 0.1, classes, 4)],
         "propose": [
             (boxes, ranks, *rpn, count, 0.5, 2.0, [count - few, few]),
             (boxes.double(), ranks.half(), *rpn, 4),

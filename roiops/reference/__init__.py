@@ -6,6 +6,7 @@ They take the arguments of their namesakes, and check none of them.
 from roiops.reference._boxes import box_iou, decode_boxes, encode_boxes, grid_anchors, match_boxes
 from roiops.reference._nms import batched_nms, nms, padded_nms, propose
 from roiops.reference._pooling import pyramid_roi_align, pyramid_roi_pool, roi_align, roi_pool
+from roiops.reference._soft_nms import soft_nms
 
 __all__ = [
     "batched_nms",
@@ -21,4 +22,5 @@ __all__ = [
     "pyramid_roi_pool",
     "roi_align",
     "roi_pool",
+    "soft_nms",
 ]
