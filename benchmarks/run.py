@@ -15,9 +15,9 @@ from unittest import mock
 import torch
 import torchvision
 
-from benchmarks import engines, inputs, memory, models, timing
+from benchmarks import engines, inputs, memory, models, soft_nms, timing
 from benchmarks.report import Record, one_line
-from benchmarks.work import FILL, OURS, TORCHVISION, Case, Work
+from benchmarks.work import FILL, OPENCV, OURS, TORCHVISION, Case, Work
 from roiops._runtime import native
 
 SECONDS, SWEEP_SECONDS = 0.4, 0.09  # for each side of each case
@@ -137,7 +137,7 @@ def measure(chosen: Mapping[str, Sequence[Case]], seconds: float | None, path: P
     devices = _measure_devices(chosen, path, SECONDS if seconds is None else seconds)
     software, notes = _software(list(chosen)), []
     if "cpu" in chosen:
-        installed = engines.versions()
+        installed = engines.versions() | {OPENCV: soft_nms.opencv_version()}
         software["versions"] |= installed
         notes = [
             f"{name} is not installed, so its rows are left out." for name in installed if not installed[name]

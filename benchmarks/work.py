@@ -18,6 +18,7 @@ from benchmarks.inputs import Proposals
 from benchmarks.timing import Side
 
 OURS, TORCHVISION, OPENVINO, ONNXRUNTIME = "roiops", "torchvision", "OpenVINO", "onnxruntime"
+OPENCV = "OpenCV"
 ONE_THREAD, FEWER_BOXES = "roiops on 1 thread", "a tenth of the boxes"
 WITHOUT = "the same without them"
 ATOMIC = "roiops by default"  # the backward pass that need not be deterministic
