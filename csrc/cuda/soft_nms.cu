@@ -8,7 +8,7 @@
 namespace roiops::cuda {
 namespace {
 
-constexpr int kTile = 128, kTakers = 256, kTakerWarps = kTakers / kWarp;
+constexpr int kTile = 128, kTakers = 512, kTakerWarps = kTakers / kWarp;
 constexpr int64_t kMostBlocks = 1 << 16;
 
 template <class W>
@@ -54,7 +54,7 @@ struct Tile {
 
 // A block compares two tiles of boxes at a time, the second from the half of them that follows the first.
 template <class W>
-__global__ void __launch_bounds__(kTile)
+__global__ void __launch_bounds__(kTile, 4)
     soft_nms_forward_link(const __grid_constant__ SoftNms p, Clumps clumps) {
   ROIOPS_SHARED(Tile<W>, tile);
   const Decay<W> decay = Decay<W>::of(p);
@@ -129,7 +129,7 @@ __device__ __forceinline__ int32_t best_index(W score, int32_t index) {
 
 // Each thread owns every kTakers-th candidate of the block, and keeps those that may still be taken in front.
 template <class W>
-__global__ void __launch_bounds__(kTakers)
+__global__ void __launch_bounds__(kTakers, 1)
     soft_nms_forward_take(const __grid_constant__ SoftNms p, Shares shares,
                           const __grid_constant__ Ranking r) {
   ROIOPS_SHARED(Podium<W>, podium);
@@ -225,7 +225,7 @@ void in_clumps(const SoftNms& p, const Queue& queue) {
   lay_out(queue.allocate(lay_out(nullptr)));
   const int64_t tiles = ceil_div<int64_t>(p.count, kTile);
   const auto blocks = static_cast<unsigned>(
-      lesser<int64_t>(ceil_div<int64_t>(p.count, 16), 4 * device_attribute(cudaDevAttrMultiProcessorCount)));
+      lesser<int64_t>(ceil_div<int64_t>(p.count, 16), 2 * device_attribute(cudaDevAttrMultiProcessorCount)));
   clear(zeroed, queue);
   launch(soft_nms_forward_link<W>, lesser(tiles * (tiles / 2 + 1), kMostBlocks), kTile, queue, p, clumps);
   launch(soft_nms_forward_deal<W>, tiles, kTile, queue, p, clumps, blocks, owners);
@@ -240,7 +240,8 @@ void soft_nms(const SoftNms& p, const Queue& queue) {
   with_work_type(p.dtype, [&](auto zero) {
     using W = decltype(zero);
     // Scores that rise are not taken in their final order.
-    if (p.max_output > 64 && !Decay<W>::of(p).scores_may_rise()) return in_clumps<W>(p, queue);
+    if (p.max_output * ceil_div<int64_t>(p.count, kTakers) > 32 && !Decay<W>::of(p).scores_may_rise())
+      return in_clumps<W>(p, queue);
     const Shares shares{nullptr, nullptr, queue.allocate(p.count * sizeof(Candidate<W>))};
     launch(soft_nms_forward_take<W>, 1, kTakers, queue, p, shares, Ranking{});
   });
