@@ -8,9 +8,11 @@ __path__ = extend_path(__path__, __name__)
 from roiops._adapters.torchvision import patch_torchvision
 from roiops._anchors import AnchorGenerator, base_anchors, grid_anchors
 from roiops._box_iou import box_iou
+from roiops._box_iou_rotated import box_iou_rotated
 from roiops._boxes import decode_boxes, encode_boxes
 from roiops._match_boxes import match_boxes
 from roiops._nms import batched_nms, nms, padded_nms
+from roiops._nms_rotated import batched_nms_rotated, nms_rotated
 from roiops._propose import propose
 from roiops._pyramid import MultiScaleRoIAlign, pyramid_roi_align, pyramid_roi_pool
 from roiops._roi_align import RoIAlign, roi_align
@@ -23,12 +25,15 @@ __all__ = [
     "RoIPool",
     "base_anchors",
     "batched_nms",
+    "batched_nms_rotated",
     "box_iou",
+    "box_iou_rotated",
     "decode_boxes",
     "encode_boxes",
     "grid_anchors",
     "match_boxes",
     "nms",
+    "nms_rotated",
     "padded_nms",
     "patch_torchvision",
     "propose",

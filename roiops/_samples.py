@@ -37,6 +37,9 @@ def samples(count: int = 20, channels: int = 3, seed: int = 0) -> Samples:
     pyramid = [([fine, coarse], rois, 2, [0.25, 0.125]), ([fine, coarse], listed, (2, 3), [0.25, 0.125])]
     rpn = (deltas, torch.tensor([[70, 90], [60, 50]]), count // 2)
     weights = (10.0, 10.0, 5.0, 5.0)
+    turned, turned_others = torch.cat(
+        [corners, 2 + uniform(2, count, 2) * 40, uniform(2, count, 1) * 720 - 360], dim=2
+    )
     functions: dict[str, list[tuple[Any, ...]]] = {
         "roi_pool": [(fine, rois, 7, 0.25), (half, listed, (2, 3), 0.25), (fine, rois[:1], 2)],
         "roi_align": [(fine, rois, 7, 0.25), (half, listed, [2, 3], 0.25, 2, True), (fine, rois[:1], 2)],
@@ -55,6 +58,9 @@ def samples(count: int = 20, channels: int = 3, seed: int = 0) -> Samples:
         "match_boxes": [(boxes, boxes[:few] + 3, 0.3, 0.7, True), (boxes.long(), others.double(), 0.1, 0.2)],
         "grid_anchors": [(boxes[:3], (few, 5), (16.0, 8.0), 0.5), (boxes[:1].double(), 2, 4)],
         "box_iou": [(boxes, others[:few]), (pairs[:, :few].double(), others.long(), "xywh")],
+        "box_iou_rotated": [(turned, turned_others[:few]), (turned.double(), turned_others, True, "first")],
+        "nms_rotated": [(turned, scores, 0.3), (turned.double(), scores.half(), 0.3, 4)],
+        "batched_nms_rotated": [(turned, scores, classes, 0.3), (turned, scores, classes > 0, 0.3, 4)],
         "encode_boxes": [(boxes, others, weights), (pairs.transpose(0, 1).contiguous(), others)],
         "decode_boxes": [(deltas[0], boxes, weights), (torch.cat([*deltas], dim=1).half(), boxes)],
     }

@@ -6,15 +6,19 @@ They take the arguments of their namesakes, and check none of them.
 from roiops.reference._boxes import box_iou, decode_boxes, encode_boxes, grid_anchors, match_boxes
 from roiops.reference._nms import batched_nms, nms, padded_nms, propose
 from roiops.reference._pooling import pyramid_roi_align, pyramid_roi_pool, roi_align, roi_pool
+from roiops.reference._rotated import batched_nms_rotated, box_iou_rotated, nms_rotated
 
 __all__ = [
     "batched_nms",
+    "batched_nms_rotated",
     "box_iou",
+    "box_iou_rotated",
     "decode_boxes",
     "encode_boxes",
     "grid_anchors",
     "match_boxes",
     "nms",
+    "nms_rotated",
     "padded_nms",
     "propose",
     "pyramid_roi_align",
