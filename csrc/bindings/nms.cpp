@@ -6,20 +6,22 @@
 namespace roiops::bindings {
 namespace {
 
+// Rows of five are rotated boxes.
 void nms(const Tensor& boxes, const Tensor& scores, const std::optional<Tensor>& classes,
          double iou_threshold, std::optional<double> score_threshold, const Tensor& keep,
          const Tensor& counts) {
   const Call call(boxes);
+  const bool rotated = boxes.size(-1) == 5;
   Nms p{};
   p.box_dtype = dtype_of(boxes.element), p.score_dtype = dtype_of(scores.element);
   p.images = scores.size(-2), p.count = scores.size(-1), p.max_output = keep.size(-1);
   p.iou_threshold = iou_threshold, p.score_threshold = score_threshold.value_or(NAN);
-  p.boxes = call.dense("boxes", boxes, boxes.work(), {p.images, p.count, 4});
+  p.boxes = call.dense("boxes", boxes, boxes.work(), {p.images, p.count, rotated ? 5 : 4});
   p.scores = call.dense("scores", scores, scores.work(), {p.images, p.count});
   p.classes = call.dense<int64_t>("classes", classes, kInt64, {p.images, p.count});
   p.keep = call.dense<int64_t>("keep", keep, kInt64, {p.images, p.max_output});
   p.kept = call.dense<int64_t>("counts", counts, kInt64, {p.images});
-  call.run([&](const auto& on) { nms(p, on); });
+  call.run([&](const auto& on) { rotated ? nms_rotated(p, on) : nms(p, on); });
 }
 
 void propose(const Tensor& anchors, const Tensor& scores, const Tensor& deltas, const Tensor& image_sizes,

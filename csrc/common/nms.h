@@ -8,7 +8,7 @@ namespace roiops {
 // Independent problems of one size, an image each.
 struct Nms {
   DType box_dtype, score_dtype;
-  const void *boxes, *scores;  // [images, count, 4] and [images, count]
+  const void *boxes, *scores;  // [images, count, 4], or 5 if rotated, and [images, count]
   const int64_t* classes;      // [images, count], or null when all boxes compete
   int64_t images, count;       // neither is 0
   double iou_threshold;
@@ -40,10 +40,12 @@ ROIOPS_INLINE RankKey<S> rank_key(S score) {
 
 namespace cpu {
 void nms(const Nms& p, int threads);
+void nms_rotated(const Nms& p, int threads);
 }  // namespace cpu
 
 namespace cuda {
 void nms(const Nms& p, const Queue& queue);
+void nms_rotated(const Nms& p, const Queue& queue);
 }  // namespace cuda
 
 }  // namespace roiops
