@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops import reference
+from roiops import _pairs, reference
+from roiops._rotated_formats import rotated_iou
 from roiops._runtime import checks, native
-from roiops._runtime.native import dense, work_dtype
+from roiops._runtime.native import work_dtype
 from roiops._runtime.registry import Function, register
 from roiops._runtime.transforms import attach
 
 torch.fx.wrap("as_corners")
+torch.fx.wrap("rotated_iou")
+torch.fx.wrap("iou_once_format_is_known")
 
 
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
@@ -22,69 +25,53 @@ def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
 
     Args:
         fmt: `"xyxy"` for corners, `"xywh"` for the top-left corner and the size, or `"cxcywh"` for the centre
-            and the size.
+            and the size. Rotated boxes, as `box_iou_rotated` treats them, are `"cxcywhr"`, `"xywhr"` for the
+            first corner in place of the centre, or `"xyxyxyxy"` for all four corners.
     """
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript must see this test alone)
+        if isinstance(fmt, torch.fx.Proxy):
+            return iou_once_format_is_known(boxes1, boxes2, fmt)
+    if fmt in ["cxcywhr", "xywhr", "xyxyxyxy"]:
+        return rotated_iou(boxes1, boxes2, fmt)
     first, second = as_corners(boxes1, fmt, "boxes1"), as_corners(boxes2, fmt, "boxes2")
     if torch.jit.is_scripting():
         return torch.ops.roiops.box_iou(first, second)
     return _op(first, second)
 
 
+def iou_once_format_is_known(boxes1: Tensor, boxes2: Tensor, fmt: str) -> Tensor:
+    """What torch.fx records when the format is an input of the graph."""
+    return box_iou(boxes1, boxes2, fmt)
+
+
 def as_corners(boxes: Tensor, fmt: str, name: str) -> Tensor:
     if fmt == "xyxy":
         return boxes
     if fmt not in ["xywh", "cxcywh"]:
-        raise ValueError(f"fmt must be 'xyxy', 'xywh' or 'cxcywh', got '{fmt}'")
+        raise ValueError(
+            f"fmt must be 'xyxy', 'xywh', 'cxcywh', 'xywhr', 'cxcywhr' or 'xyxyxyxy', got '{fmt}'"
+        )
     if not torch.jit.is_scripting():
         checks.require_tensor(name, boxes)
-        _check_boxes(name, boxes)
+        _pairs.check_rows(name, boxes, 4)
         checks.require_storage(boxes)
     origin, size = boxes.to(torch.float64 if boxes.dtype == torch.float64 else torch.float32).chunk(2, dim=-1)
     return torch.cat([origin, origin + size] if fmt == "xywh" else [origin - size / 2, origin + size / 2], -1)
 
 
-def _check_boxes(name: str, boxes: Tensor) -> None:
-    if boxes.dim() < 2 or boxes.shape[-1] != 4:
-        raise ValueError(f"{name} must be [N, 4] or [..., N, 4], got {list(boxes.shape)}")
-    checks.check_real(name, boxes)
-
-
-def _shape(boxes1: Tensor, boxes2: Tensor) -> list[int]:
-    _check_boxes("boxes1", boxes1)
-    _check_boxes("boxes2", boxes2)
-    checks.check_beside("boxes2", boxes2, "boxes1", boxes1)
-    shape = [boxes1.shape[-2], boxes2.shape[-2]]
-    for dim in range(3, max(boxes1.dim(), boxes2.dim()) + 1):
-        first, second = (boxes.shape[-dim] if dim <= boxes.dim() else 1 for boxes in (boxes1, boxes2))
-        if first != second and first != 1 and second != 1:
-            got = f"{list(boxes1.shape)} and {list(boxes2.shape)}"
-            raise ValueError(f"the leading dimensions of boxes1 and boxes2 must broadcast, got {got}")
-        shape.insert(0, second if first == 1 else first)
-    return shape
-
-
 def _output(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    return boxes1.new_empty(*_shape(boxes1, boxes2), dtype=work_dtype(boxes1, boxes2))
-
-
-def _run(kernel: Function, boxes1: Tensor, boxes2: Tensor, **tensors: Tensor) -> None:
-    """The core takes one batch dimension at most, and no broadcasting."""
-    out = tensors["out"]
-    if out.dim() > 2:
-        boxes1, boxes2 = (boxes.expand(*out.shape[:-2], -1, 4).flatten(0, -3) for boxes in (boxes1, boxes2))
-        tensors = {name: tensor.flatten(0, -3) for name, tensor in tensors.items()}
-    kernel(first=dense(boxes1, out.dtype), second=dense(boxes2, out.dtype), **tensors)
+    return boxes1.new_empty(*_pairs.matrix_shape(boxes1, boxes2, 4), dtype=work_dtype(boxes1, boxes2))
 
 
 def _box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     out = _output(boxes1, boxes2)
     if out.numel():
-        _run(native.core.box_iou, boxes1, boxes2, out=out)
+        _pairs.run(native.core.box_iou, boxes1, boxes2, out=out)
     return out
 
 
 def _backward_output(grad: Tensor, boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    shape = _shape(boxes1, boxes2)
+    shape = _pairs.matrix_shape(boxes1, boxes2, 4)
     checks.check_shape("grad", grad, shape)
     checks.check_beside("grad", grad, "boxes1", boxes1)
     return boxes1.new_empty(*shape[:-1], 4, dtype=work_dtype(boxes1, boxes2))
@@ -95,7 +82,7 @@ def _backward(grad: Tensor, boxes1: Tensor, boxes2: Tensor) -> Tensor:
     out = _backward_output(grad, boxes1, boxes2)
     if not grad.numel():
         return out.zero_()
-    _run(native.core.box_iou_backward, boxes1, boxes2, grad=grad.to(out.dtype), out=out)
+    _pairs.run(native.core.box_iou_backward, boxes1, boxes2, grad=grad.to(out.dtype), out=out)
     return out
 
 
@@ -115,13 +102,7 @@ def _gradient(compute: Function, *boxes: Tensor) -> Tensor:
 
 
 def _batching(_: Any, dims: Sequence[int | None], *both: Tensor) -> tuple[Tensor, int]:
-    moved = [
-        boxes[None] if dim is None else boxes.movedim(dim, 0) for boxes, dim in zip(both, dims, strict=True)
-    ]
-    rank = max(boxes.dim() for boxes in moved)
-    if min(boxes.dim() for boxes in moved) < 3:
-        raise ValueError(f"boxes must be [..., N, 4], got {[list(boxes.shape[1:]) for boxes in moved]}")
-    return _op(*(boxes.unflatten(0, (len(boxes), *[1] * (rank - boxes.dim()))) for boxes in moved)), 0
+    return _op(*_pairs.batched(dims, both, 4)), 0
 
 
 _op = register(

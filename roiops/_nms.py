@@ -76,11 +76,13 @@ def check_settings(
         raise ValueError("score_threshold must be a number or None, got nan")
 
 
-def _check_tensors(boxes: Tensor, scores: Tensor, idxs: Tensor | None, batched: bool = False) -> None:
+def _check_tensors(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, batched: bool = False, rotated: bool = False
+) -> None:
     if batched:
         checks.check_shape("boxes", boxes, ["B", "N", 4])
     elif boxes.dim() != 1 or boxes.shape[0] != 0:  # `torch.tensor([])` is a list of no boxes
-        checks.check_boxes("boxes", boxes)
+        checks.check_boxes("boxes", boxes, rotated)
     shape = boxes.shape[: 2 if batched else 1]
     checks.check_shape("scores", scores, shape, ", one for each box")
     checks.check_beside("scores", scores, "boxes", boxes)
@@ -126,10 +128,16 @@ def _suppress(
     )
 
 
-def _nms(
-    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float, max_output: int | None = None
+def greedy_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor | None,
+    iou_threshold: float,
+    max_output: int | None = None,
+    *,
+    rotated: bool = False,
 ) -> Tensor:
-    _check_tensors(boxes, scores, idxs)
+    _check_tensors(boxes, scores, idxs, False, rotated)
     check_settings(iou_threshold, max_output)
     count = boxes.shape[0]
     checks.check_at_most("the number of boxes", count, checks.MAX_BOXES)
@@ -142,8 +150,10 @@ def _nms(
     return keep.resize_(int(kept))  # the one wait for the device
 
 
-def _nms_output(boxes: Tensor, scores: Tensor, idxs: Tensor | None, *_: object) -> Tensor:
-    _check_tensors(boxes, scores, idxs)
+def greedy_output(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, *_: object, rotated: bool = False
+) -> Tensor:
+    _check_tensors(boxes, scores, idxs, False, rotated)
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
@@ -287,25 +297,25 @@ def _onnx_padded(
     return onnx_each_image(for_image, scores, "padded_nms")
 
 
-def _in_one_class(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def in_one_class(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda boxes, scores, *rest: function(boxes, scores, None, *rest)
 
 
-_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
+UNKNOWN_LENGTH = (torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
 _nms_op = register(
     "nms(Tensor boxes, Tensor scores, float iou_threshold, SymInt? max_output=None) -> Tensor",
-    kernel=_in_one_class(_nms),
-    outputs=_in_one_class(_nms_output),
-    onnx=_in_one_class(_onnx_nms),
-    tags=_TAGS,
+    kernel=in_one_class(greedy_nms),
+    outputs=in_one_class(greedy_output),
+    onnx=in_one_class(_onnx_nms),
+    tags=UNKNOWN_LENGTH,
 )
 _batched_op = register(
     "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, SymInt? max_output=None)"
     " -> Tensor",
-    kernel=_nms,
-    outputs=_nms_output,
+    kernel=greedy_nms,
+    outputs=greedy_output,
     onnx=_onnx_nms,
-    tags=_TAGS,
+    tags=UNKNOWN_LENGTH,
 )
 _padded_op = register(
     "padded_nms(Tensor boxes, Tensor scores, float iou_threshold, SymInt max_output, Tensor? idxs=None,"

@@ -8,9 +8,7 @@ namespace roiops::cpu {
 
 // Boxes as one array per coordinate, padded with points to whole vectors.
 template <class W>
-struct BoxColumns {
-  W *x1, *y1, *x2, *y2;
-};
+using BoxColumns = Box<W*>;
 
 struct Kernels {
   const char* name;

@@ -4,6 +4,7 @@
 #include "cpu/nms.h"
 
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "common/nms.h"
@@ -12,6 +13,7 @@
 #include "cpu/nms_kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/sort.h"
+#include "cpu/turned_buckets.h"
 
 namespace roiops::cpu {
 namespace {
@@ -32,13 +34,33 @@ struct Problem : Candidates {
   int64_t* keep;
 };
 
+// What differs between upright and rotated boxes, beside their buckets and vector kernels.
 template <class W>
-const NmsKernels<W>& nms_kernels() {
-  if constexpr (std::is_same_v<W, double>) {
-    return nms_of_double();
-  } else {
-    return nms_of_float();
-  }
+Box<W> prepared(const Box<W>& box) {
+  return box;
+}
+template <class W>
+TurnedBox<W> prepared(const RotatedBox<W>& box) {
+  return turned(box);
+}
+
+// Any other box overlaps nothing, so it stays.
+template <class W>
+bool competes(const Box<W>& box) {
+  return is_proper(box) && area(box) > 0;
+}
+template <class W>
+bool competes(const TurnedBox<W>& box) {
+  return box.half_width > 0;
+}
+
+template <class W>
+std::pair<W, W> place_of(const Box<W>& box) {
+  return {box.x1, box.y1};
+}
+template <class W>
+std::pair<W, W> place_of(const TurnedBox<W>& box) {
+  return {box.x, box.y};
 }
 
 template <class W>
@@ -47,13 +69,12 @@ int32_t lanes() {
 }
 
 // The boxes' indices, strip by strip of the scene and rising within each. Strips hold about equal shares.
-template <class W>
-std::vector<int32_t> by_strip(const Box<W>* boxes, int32_t count) {
+template <template <class> class Shape, class W>
+std::vector<int32_t> by_strip(const Shape<W>* boxes, int32_t count) {
   constexpr int kSamples = 512;
   W xs[kSamples], ys[kSamples];
   for (int64_t i = 0; i < kSamples; ++i) {
-    const Box<W>& box = boxes[i * count / kSamples];
-    xs[i] = box.x1, ys[i] = box.y1;
+    std::tie(xs[i], ys[i]) = place_of(boxes[i * count / kSamples]);
   }
   const auto spread = [](W* values) {
     std::sort(values, values + kSamples);
@@ -63,7 +84,7 @@ std::vector<int32_t> by_strip(const Box<W>* boxes, int32_t count) {
   const W* cuts = upright ? xs : ys;
   const int finest = greater<int>(1, int64_t{kSamples} * kStripBoxes / count);
   return sorted_indices(count, [&](int32_t i) {
-    const W place = upright ? boxes[i].x1 : boxes[i].y1;
+    const W place = upright ? place_of(boxes[i]).first : place_of(boxes[i]).second;
     int32_t strip = 0;
     for (int step = kSamples / 2; step >= finest; step /= 2) strip += step * (place >= cuts[strip + step]);
     return strip;
@@ -71,23 +92,26 @@ std::vector<int32_t> by_strip(const Box<W>* boxes, int32_t count) {
 }
 
 // NMS of one class of many boxes, each of which meets only its neighbours.
-template <class W>
+template <template <class> class Shape, class W>
 class Tournament {
  public:
   // `ranks` are the boxes' rising positions in the order. `dropped` has a flag for each entry of the order.
   Tournament(const Problem& p, const int32_t* ranks, int32_t count, char* dropped)
       : p_(p), dropped_(dropped), pitch_(ceil_div<size_t>(count, 16) * 16) {
-    memory_.hold<char>(pitch_ * (9 * sizeof(W) + 2 * sizeof(int32_t) + sizeof(bool)));
+    memory_.hold<char>(pitch_ *
+                       (2 * sizeof(Shape<W>) + sizeof(Rank<W>) + 2 * sizeof(int32_t) + sizeof(bool)));
     W* values = reinterpret_cast<W*>(memory_.data());
-    columns_ = {values, values + pitch_, values + 2 * pitch_, values + 3 * pitch_};
-    standing_ = reinterpret_cast<Rank<W>*>(values + 4 * pitch_);
-    boxes_ = reinterpret_cast<Box<W>*>(standing_ + pitch_);
+    columns_ = columns_from<Shape>(values, pitch_);
+    standing_ = reinterpret_cast<Rank<W>*>(memory_.data() + sizeof(Shape<W>) * pitch_);
+    boxes_ = reinterpret_cast<Shape<W>*>(standing_ + pitch_);
     ranks_ = reinterpret_cast<int32_t*>(boxes_ + pitch_);
     positions_ = ranks_ + pitch_;
     won_ = reinterpret_cast<bool*>(positions_ + pitch_);
     std::fill_n(won_, count, false);
     gather(ranks, count);
-    while (count_ >= kSampled && best_drops_many()) keep_best();
+    if constexpr (!kTurned<Shape>) {
+      while (count_ >= kSampled && best_drops_many()) keep_best();
+    }
     pitch_ = ceil_div<size_t>(count_, 16) * 16;
     buckets_.build(boxes_, count_, W(p.iou_threshold), positions_);
     lay_out();
@@ -127,21 +151,20 @@ class Tournament {
   }
 
   void gather(const int32_t* ranks, int32_t count) {
-    const Box<W>* all = static_cast<const Box<W>*>(p_.boxes);
+    const auto* all = static_cast<const Given<Shape, W>*>(p_.boxes);
     const int32_t* order = p_.order.data();
     int32_t taken = 0;
     for (int32_t i = 0; i < count; ++i) {
       __builtin_prefetch(all + order[ranks[i + lesser(kAhead, count - 1 - i)]]);
-      const Box<W> box = all[order[ranks[i]]];
-      const bool competes = is_proper(box) && area(box) > 0;  // any other overlaps nothing, so it stays
+      const Shape<W> box = prepared(all[order[ranks[i]]]);
       boxes_[taken] = box;
       ranks_[taken] = ranks[i];
-      taken += competes;
+      taken += competes(box);
     }
     count_ = taken;
   }
 
-  // In a dense cluster, one pass over the boxes costs less than sorting them into buckets.
+  // In a dense cluster, one pass over upright boxes costs less than sorting them into buckets.
   bool best_drops_many() const {
     int hits = 0;
     for (int64_t i = 1; i <= kSampled; ++i) {
@@ -172,8 +195,7 @@ class Tournament {
     std::fill(standing_ + count, standing_ + pitch_, kDecided<W>);
     for (size_t at = 0; at < pitch_; ++at) {
       if (at + kAhead < count) __builtin_prefetch(boxes_ + standing_[at + kAhead]);
-      const Box<W> box = at < count ? boxes_[standing_[at]] : Box<W>{};
-      columns_.x1[at] = box.x1, columns_.y1[at] = box.y1, columns_.x2[at] = box.x2, columns_.y2[at] = box.y2;
+      set_box(columns_, at, at < count ? boxes_[standing_[at]] : Shape<W>{});
     }
   }
 
@@ -210,7 +232,7 @@ class Tournament {
       } while (i < more);
       count += more;
     };
-    buckets_.near({columns_.x1[at], columns_.y1[at], columns_.x2[at], columns_.y2[at]}, add_run);
+    buckets_.near(box_at(columns_, at), add_run);
     const Rank<W> own = standing_[at];
     const Rank<W> best = kernels_.contest({columns_, standing_, W(p_.iou_threshold), at, vectors_.data(),
                                            static_cast<int64_t>(count), scratch_.data()});
@@ -224,7 +246,7 @@ class Tournament {
 
   const Problem& p_;
   char* const dropped_;
-  const NmsKernels<W>& kernels_ = nms_kernels<W>();
+  const NmsKernels<Shape, W>& kernels_ = nms_kernels();
   const int32_t lanes_ = lanes<W>();
   size_t pitch_;
   // One block holds the arrays below. malloc would return several to the system after every call.
@@ -233,13 +255,13 @@ class Tournament {
   // fate.
   int32_t count_;
   int64_t before_ = int64_t{1} << 40;  // the count before keep_best, which must pay to be tried again
-  Box<W>* boxes_;
+  Shape<W>* boxes_;
   int32_t *ranks_, *positions_;
   bool* won_;
   // By position.
-  BoxColumns<W> columns_;
+  Shape<W*> columns_;
   Rank<W>* standing_;
-  BoxBuckets<W> buckets_;
+  std::conditional_t<kTurned<Shape>, TurnedBuckets<W>, BoxBuckets<W>> buckets_;
   // A box that waits searches again, perhaps once for each of its rivals. After long searches have wasted
   // this many vectors, the rest of the boxes are visited by score.
   int64_t patience_ = 2 * pitch_;
@@ -249,18 +271,19 @@ class Tournament {
 };
 
 // NMS of a few boxes, whose indices `index_of` gives by falling score. Calls keep(i) for each that stays.
-template <class W, class IndexOf, class Keep>
+template <template <class> class Shape, class W, class IndexOf, class Keep>
 int32_t sweep(const Problem& p, int32_t count, IndexOf index_of, Keep keep) {
-  Box<W> boxes[kSweptVectors * sizeof(Line) / sizeof(W)];
+  Given<Shape, W> boxes[kSweptVectors<Shape> * sizeof(Line) / sizeof(W)];
   int32_t kept[std::size(boxes)];
-  for (int32_t i = 0; i < count; ++i) boxes[i] = static_cast<const Box<W>*>(p.boxes)[index_of(i)];
-  const int32_t total = nms_kernels<W>().sweep(boxes, count, W(p.iou_threshold), p.max_output, kept);
+  for (int32_t i = 0; i < count; ++i) boxes[i] = static_cast<const Given<Shape, W>*>(p.boxes)[index_of(i)];
+  const NmsKernels<Shape, W>& kernels = nms_kernels();
+  const int32_t total = kernels.sweep(boxes, count, W(p.iou_threshold), p.max_output, kept);
   for (int32_t i = 0; i < total; ++i) keep(kept[i]);
   return total;
 }
 
 // NMS of the best `count` boxes. Returns how many it kept.
-template <class W>
+template <template <class> class Shape, class W>
 int64_t suppress(const Problem& p, int32_t count, int threads) {
   const int32_t* order = p.order.data();
   int64_t* keep = p.keep;
@@ -268,9 +291,10 @@ int64_t suppress(const Problem& p, int32_t count, int threads) {
   // intersection. Even a rounded IoU therefore never exceeds 1.
   if (W(p.iou_threshold) >= 1 || count < 2)
     return std::copy_n(order, lesser<int64_t>(count, p.max_output), keep) - keep;
-  const int32_t few = kSweptVectors * lanes<W>();
+  const int32_t few = kSweptVectors<Shape> * lanes<W>();
   if (!p.classes && count <= few) {
-    return sweep<W>(p, count, [&](int32_t i) { return order[i]; }, [&](int32_t i) { *keep++ = order[i]; });
+    return sweep<Shape, W>(
+        p, count, [&](int32_t i) { return order[i]; }, [&](int32_t i) { *keep++ = order[i]; });
   }
   const auto class_of = [&](int32_t rank) { return p.classes ? p.classes[order[rank]] : 0; };
   std::vector<int32_t> ranks = sorted_indices(count, class_of), starts;
@@ -281,14 +305,14 @@ int64_t suppress(const Problem& p, int32_t count, int threads) {
   }
   starts.push_back(count);
   std::vector<char> dropped(count);
-  parallel_workers(starts.size() - 1, threads_for(20.0 * count, threads), [&] {
+  parallel_workers(starts.size() - 1, threads_for((kTurned<Shape> ? 60.0 : 20.0) * count, threads), [&] {
     return [&](int64_t group) {
       const int32_t *own = &ranks[starts[group]], size = starts[group + 1] - starts[group];
       if (size > few) {
-        Tournament<W>(p, own, size, dropped.data()).run();
+        Tournament<Shape, W>(p, own, size, dropped.data()).run();
       } else if (size > 1) {
         for (int32_t i = 0; i < size; ++i) dropped[own[i]] = true;
-        sweep<W>(
+        sweep<Shape, W>(
             p, size, [&](int32_t i) { return order[own[i]]; }, [&](int32_t i) { dropped[own[i]] = false; });
       }
     };
@@ -321,13 +345,15 @@ int64_t keep_greedily(const Candidates& candidates, double iou_threshold, int64_
   // Worse boxes never affect better ones, so try whether the best few already fill the output.
   for (int64_t tried = 2 * max_output + 256;; tried *= 4) {
     const int32_t count = static_cast<int32_t>(2 * tried > all ? all : tried);
-    const int64_t kept =
-        with_work_type(p.dtype, [&](auto zero) { return suppress<decltype(zero)>(p, count, threads); });
+    const int64_t kept = with_work_type(p.dtype, [&](auto zero) {
+      using W = decltype(zero);
+      return p.rotated ? suppress<TurnedBox, W>(p, count, threads) : suppress<Box, W>(p, count, threads);
+    });
     if (kept == max_output || count == all) return kept;
   }
 }
 
-void nms(const Nms& p, int threads) {
+static void each_image(const Nms& p, bool rotated, int threads) {
   parallel_items(p.images, 50.0 * p.count, threads, [&](int64_t image, int inner_threads) {
     const int64_t first = image * p.count;
     std::vector<int32_t> indices(p.count);
@@ -342,11 +368,14 @@ void nms(const Nms& p, int threads) {
     };
     const std::vector<int32_t> order =
         by_falling_score(p.score_dtype, at(p.scores, p.score_dtype, first), indices);
-    const Candidates candidates{p.box_dtype, at(p.boxes, p.box_dtype, 4 * first),
-                                p.classes ? p.classes + first : nullptr, order};
+    const Candidates candidates{p.box_dtype, at(p.boxes, p.box_dtype, (rotated ? 5 : 4) * first),
+                                p.classes ? p.classes + first : nullptr, order, rotated};
     p.kept[image] = keep_greedily(candidates, p.iou_threshold, p.max_output, p.keep + image * p.max_output,
                                   inner_threads);
   });
 }
+
+void nms(const Nms& p, int threads) { each_image(p, false, threads); }
+void nms_rotated(const Nms& p, int threads) { each_image(p, true, threads); }
 
 }  // namespace roiops::cpu

@@ -13,6 +13,7 @@ struct Candidates {
   const void* boxes;
   const int64_t* classes;
   const std::vector<int32_t>& order;
+  bool rotated = false;
 };
 
 // Writes the indices of at most `max_output` kept boxes, and returns how many.

@@ -63,6 +63,11 @@ def require_flag(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
+def require_text(name: str, value: Any) -> None:
+    if not isinstance(value, (str, Proxy)):
+        raise TypeError(f"{name} must be a string, got {value!r}")
+
+
 def is_plain(value: Any) -> bool:
     """Whether this is a tensor that leaves running ops to torch, as a fake or distributed one does not."""
     return type(value) is Tensor or (
@@ -113,9 +118,10 @@ def check_floats(name: str, tensor: Tensor) -> None:
     check_real(name, tensor)
 
 
-def check_boxes(name: str, boxes: Tensor) -> None:
-    if boxes.dim() != 2 or boxes.shape[1] != 4:
-        raise ValueError(f"{name} must be [N, 4] as (x1, y1, x2, y2), got {list(boxes.shape)}")
+def check_boxes(name: str, boxes: Tensor, rotated: bool = False) -> None:
+    if boxes.dim() != 2 or boxes.shape[1] != (5 if rotated else 4):
+        form = "[N, 5] as (cx, cy, w, h, angle)" if rotated else "[N, 4] as (x1, y1, x2, y2)"
+        raise ValueError(f"{name} must be {form}, got {list(boxes.shape)}")
     check_real(name, boxes)
 
 

@@ -15,6 +15,7 @@ _KINDS: dict[str, tuple[set[type], Callable[[str, Any], None]]] = {
     "int": ({int}, checks.require_integer),
     "SymInt": ({int}, checks.require_integer),
     "bool": ({bool}, checks.require_flag),
+    "str": ({str}, checks.require_text),
 }
 
 

@@ -1,7 +1,7 @@
 """NMS, and the stages that end in it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,18 +16,29 @@ def _by_falling_score(scores: Tensor) -> Tensor:
     return torch.tensor(ranked, dtype=torch.int64, device=scores.device)
 
 
-def batched_nms(
-    boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, max_output: int | None = None
+def greedy(
+    iou: Callable[[Tensor, Tensor], Tensor],
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor,
+    iou_threshold: float,
+    max_output: int | None,
 ) -> Tensor:
     rest = _by_falling_score(scores)
     keep: list[int] = []
     while len(rest) and len(keep) != max_output:
         best, rest = rest[:1], rest[1:]
         keep.append(int(best))
-        too_close = box_iou(boxes[best], boxes[rest])[0] > iou_threshold
+        too_close = iou(boxes[best], boxes[rest])[0] > iou_threshold
         same_class = (idxs[rest] == idxs[best]) | (idxs[rest].isnan() & idxs[best].isnan())
         rest = rest[~(too_close & same_class)]
     return rest.new_tensor(keep)
+
+
+def batched_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, max_output: int | None = None
+) -> Tensor:
+    return greedy(box_iou, boxes, scores, idxs, iou_threshold, max_output)
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None) -> Tensor:

@@ -1,20 +1,24 @@
 // The IoU of one box with a vector of others.
 #pragma once
 
+#include "cpu/box_columns.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/vector.h"
 
 namespace roiops::cpu::ROIOPS_ISA {
 
-template <class W>
-ROIOPS_INLINE Box<Vector<W>> in_every_lane(const Box<W>& box) {
-  using V = Vector<W>;
-  return {splat<V>(box.x1), splat<V>(box.y1), splat<V>(box.x2), splat<V>(box.y2)};
+template <class W, template <class> class Shape = Box>
+ROIOPS_INLINE Shape<Vector<W>> in_every_lane(const Shape<W>& box) {
+  Shape<Vector<W>> lanes;
+  each_field(lanes, box, [](Vector<W>& to, W field) { to = splat<Vector<W>>(field); });
+  return lanes;
 }
 
-template <class W>
-ROIOPS_INLINE Box<Vector<W>> load_boxes(const BoxColumns<W>& boxes, int64_t first) {
-  return {load(boxes.x1 + first), load(boxes.y1 + first), load(boxes.x2 + first), load(boxes.y2 + first)};
+template <class W, template <class> class Shape>
+ROIOPS_INLINE Shape<Vector<W>> load_boxes(const Shape<W*>& boxes, int64_t first) {
+  Shape<Vector<W>> lanes;
+  each_field(lanes, boxes, [&](Vector<W>& to, const W* column) { to = load(column + first); });
+  return lanes;
 }
 
 // Calls body(columns, first, count) for blocks of boxes that fit in L1, made proper and padded with points.
