@@ -32,14 +32,10 @@ def soft_nms(
     Returns:
         The taken boxes' int64 indices, and their scores when taken, in that order.
     """
-    if method not in ["linear", "gaussian"]:
-        raise ValueError(f"method must be 'linear' or 'gaussian', got '{method}'")
-    gaussian = method == "gaussian"
+    arguments = (boxes, scores, iou_threshold, method, sigma, score_threshold, idxs, max_output)
     if torch.jit.is_scripting():
-        return torch.ops.roiops.soft_nms(
-            boxes, scores, iou_threshold, gaussian, sigma, score_threshold, idxs, max_output
-        )
-    return _op(boxes, scores, iou_threshold, gaussian, sigma, score_threshold, idxs, max_output)
+        return torch.ops.roiops.soft_nms(*arguments)
+    return _op(*arguments)
 
 
 def _score_dtype(boxes: Tensor, scores: Tensor) -> torch.dtype:
@@ -50,7 +46,7 @@ def _soft_nms(
     boxes: Tensor,
     scores: Tensor,
     iou_threshold: float,
-    gaussian: bool,
+    method: str,
     sigma: float,
     score_threshold: float,
     idxs: Tensor | None = None,
@@ -58,7 +54,9 @@ def _soft_nms(
 ) -> tuple[Tensor, Tensor]:
     _nms._check_tensors(boxes, scores, idxs)
     _nms.check_settings(iou_threshold, max_output, score_threshold)
-    if gaussian:
+    if method not in ("linear", "gaussian"):
+        raise ValueError(f"method must be 'linear' or 'gaussian', got {method!r}")
+    if gaussian := method == "gaussian":
         checks.check_positive("sigma", [sigma])
     count, dtype = boxes.shape[0], work_dtype(boxes, scores)
     checks.check_at_most("the number of boxes", count, checks.MAX_BOXES)
@@ -88,7 +86,7 @@ def _outputs(boxes: Tensor, scores: Tensor, *settings: Tensor | None) -> tuple[T
 
 
 _op = register(
-    "soft_nms(Tensor boxes, Tensor scores, float iou_threshold, bool gaussian, float sigma,"
+    "soft_nms(Tensor boxes, Tensor scores, float iou_threshold, str method, float sigma,"
     " float score_threshold, Tensor? idxs=None, SymInt? max_output=None) -> (Tensor, Tensor)",
     kernel=_soft_nms,
     outputs=_outputs,

@@ -169,7 +169,7 @@ def test_no_boxes_give_none(each_device):
         ({"scores": torch.ones(3)}, ValueError, "scores must be"),
         ({"iou_threshold": NAN}, ValueError, "iou_threshold must be 0 or more"),
         ({"method": "naive"}, ValueError, "method must be 'linear' or 'gaussian', got 'naive'"),
-        ({"method": 1}, ValueError, "method must be 'linear' or 'gaussian', got '1'"),
+        ({"method": 1}, TypeError, "method must be a string"),
         ({"sigma": 0.0}, ValueError, "sigma must be positive"),
         ({"sigma": "wide"}, TypeError, "sigma must be a number"),
         ({"score_threshold": NAN}, ValueError, "score_threshold must be a number"),
