@@ -32,7 +32,7 @@ class Graph:
 
     inputs: Sequence[Tensor]
     openvino: Callable[..., Any]  # given the operator set and a node for each input
-    onnx_op: str
+    onnx_op: str | None  # None if ONNX has no such op
     onnx_attributes: dict[str, Any]
     constants: Sequence[np.ndarray] = ()  # further inputs of the ONNX node
     shape: Sequence[int] | None = None  # of a float32 result; None for NMS, whose result has no fixed shape
@@ -111,7 +111,8 @@ def _sides(graph: Graph, finish: Callable[[np.ndarray], Tensor] = torch.from_num
         return Side(lambda: finish(call()))
 
     compilers = {OPENVINO: _openvino, ONNXRUNTIME: _onnxruntime}
-    return {name: side(compilers[name](graph)) for name, version in versions().items() if version}
+    names = [name for name, version in versions().items() if version and (graph.onnx_op or name == OPENVINO)]
+    return {name: side(compilers[name](graph)) for name in names}
 
 
 def roi_pool(features: Tensor, rois: Tensor, bins: int, scale: float) -> dict[str, Side]:
@@ -155,5 +156,17 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> dict[str, Side]:
         "NonMaxSuppression",
         {},
         [np.atleast_1d(constant) for constant in constants],
+    )
+    return _sides(graph, lambda rows: torch.from_numpy(rows[:, 2]))
+
+
+def nms_rotated(boxes: Tensor, scores: Tensor, threshold: float) -> dict[str, Side]:
+    """`boxes` are as OpenVINO takes them, in clockwise radians."""
+    constants = [np.array(len(boxes), np.int64), *np.array([threshold, np.finfo(np.float32).min], np.float32)]
+    graph = Graph(
+        [boxes[None], scores[None, None]],
+        lambda ops, *nodes: ops.nms_rotated(*nodes, *map(ops.constant, constants)),
+        None,
+        {},
     )
     return _sides(graph, lambda rows: torch.from_numpy(rows[:, 2]))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from roiops.reference._rotated import box_iou_rotated, centred
 from roiops.reference._shared import pair, work
 
 
@@ -26,6 +27,8 @@ def _proper_or_point(boxes: Tensor) -> Tensor:
 
 
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
+    if fmt in ("cxcywhr", "xywhr", "xyxyxyxy"):
+        return box_iou_rotated(centred(boxes1, fmt), centred(boxes2, fmt)).to(work(boxes1, boxes2))
     first, second = (
         _proper_or_point(_corners(boxes.to(work(boxes1, boxes2)), fmt)) for boxes in (boxes1, boxes2)
     )

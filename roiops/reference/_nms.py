@@ -1,38 +1,12 @@
 """NMS, and the stages that end in it."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from roiops.reference._boxes import box_iou, decode_boxes
-from roiops.reference._shared import work
-
-
-def _by_falling_score(scores: Tensor) -> Tensor:
-    values = scores.tolist()
-    ranked = sorted(range(len(values)), key=lambda i: (1, 0) if math.isnan(values[i]) else (0, -values[i]))
-    return torch.tensor(ranked, dtype=torch.int64, device=scores.device)
-
-
-def greedy(
-    iou: Callable[[Tensor, Tensor], Tensor],
-    boxes: Tensor,
-    scores: Tensor,
-    idxs: Tensor,
-    iou_threshold: float,
-    max_output: int | None,
-) -> Tensor:
-    rest = _by_falling_score(scores)
-    keep: list[int] = []
-    while len(rest) and len(keep) != max_output:
-        best, rest = rest[:1], rest[1:]
-        keep.append(int(best))
-        too_close = iou(boxes[best], boxes[rest])[0] > iou_threshold
-        same_class = (idxs[rest] == idxs[best]) | (idxs[rest].isnan() & idxs[best].isnan())
-        rest = rest[~(too_close & same_class)]
-    return rest.new_tensor(keep)
+from roiops.reference._shared import by_falling_score, greedy, work
 
 
 def batched_nms(
@@ -81,7 +55,7 @@ def propose(
     out_scores, counts = scores.new_zeros(out.shape[:2]), scores.new_zeros(len(scores), dtype=torch.int64)
     levels = torch.arange(len(anchors), device=anchors.device).split(list(level_sizes or [len(anchors)]))
     for image, values in enumerate(scores.detach()):
-        best = [level[_by_falling_score(values[level])[:pre_nms]] for level in levels]
+        best = [level[by_falling_score(values[level])[:pre_nms]] for level in levels]
         rows, classes = torch.cat(best), torch.cat([torch.full_like(part, i) for i, part in enumerate(best)])
         boxes = decode_boxes(deltas[image, rows].detach(), anchors[rows]).clamp(min=0)
         boxes = boxes.minimum(image_sizes[image].to(boxes).flip(0).repeat(2))

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from roiops.reference._nms import greedy
-from roiops.reference._shared import work
+from roiops.reference._shared import greedy, work
 
 
 def _frames(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -31,7 +30,7 @@ def _beyond(points: Tensor, normals: Tensor, distances: Tensor) -> Tensor:
 
 
 def _clipped(points: Tensor, normal: Tensor, distance: Tensor) -> Tensor:
-    """The polygon cut by one edge, with twice the points. Those outside move onto the edge, and add no area."""
+    """The polygon cut by one edge, with twice the points. Those outside move onto it, and add no area."""
     out = _beyond(points, normal, distance)
     following = out.roll(-1, -2)
     crosses = (out > 0) != (following > 0)
@@ -60,6 +59,23 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, paired: bool = False, over: 
     ratio = shared / torch.where(meet, {"union": area + other_area - shared, "first": area}[over], 1)
     ratio = ratio + (ratio.clamp(0, 1) - ratio).detach()  # only rounding takes it outside
     return torch.where(meet, ratio, 0).to(work(boxes1, boxes2))
+
+
+def centred(boxes: Tensor, fmt: str) -> Tensor:
+    """Boxes of a rotated format as float64 `"cxcywhr"`."""
+    boxes = boxes.double()
+    if fmt == "cxcywhr":
+        return boxes
+    if fmt == "xywhr":
+        _, normals, distances = _frames(boxes)
+        return torch.cat([boxes[..., :2] + _corners(normals, distances)[..., 0, :], boxes[..., 2:]], dim=-1)
+    first, second, third, _ = torch.complex(boxes[..., ::2], boxes[..., 1::2]).unbind(-1)
+    along, down = second - first, third - second
+    across = 1j * along.sgn() * down.abs() * (down * along.conj()).imag.sign()
+    centre = first + (along + across) / 2
+    return torch.stack(
+        [centre.real, centre.imag, along.abs(), across.abs(), -along.angle().rad2deg()], dim=-1
+    )
 
 
 def batched_nms_rotated(
