@@ -51,11 +51,23 @@ def _as_list(boxes: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return dense(boxes if len(shape) == 1 else boxes.expand(*shape, 5).flatten(0, -2), dtype)
 
 
+def _ready_rows(boxes: Tensor) -> int:
+    """How many boxes there are if the CPU kernel can take them as they are, and else 0."""
+    shape = boxes.shape
+    plain = boxes.dtype is torch.float32 and boxes.is_cpu and boxes.layout is torch.strided
+    return shape[0] if plain and len(shape) == 2 and shape[1] == 5 and boxes.is_contiguous() else 0
+
+
 def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor, paired: bool, over: str) -> Tensor:
+    kernel = native.core.box_iou_rotated
+    if over == "union" and not paired and (rows := _ready_rows(boxes1)) and (columns := _ready_rows(boxes2)):
+        out = boxes1.new_empty(rows, columns)  # the general way would take a third of a small call's time
+        kernel(first=boxes1, second=boxes2, paired=False, over=over, out=out)
+        return out
     out = _output(boxes1, boxes2, paired, over)
+    dtype = out.dtype
     if not out.numel():
         return out
-    dtype, kernel = out.dtype, native.core.box_iou_rotated
     if paired:
         first, second = _as_list(boxes1, out.shape, dtype), _as_list(boxes2, out.shape, dtype)
         kernel(first=first, second=second, paired=True, over=over, out=out.flatten())

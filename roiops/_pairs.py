@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from roiops._runtime import checks
@@ -9,20 +10,22 @@ from roiops._runtime.native import dense
 from roiops._runtime.registry import Function
 
 
-def check_rows(name: str, boxes: Tensor, width: int) -> None:
+def check_rows(name: str, boxes: Tensor, width: int) -> torch.Size:
     shape = boxes.shape
     if len(shape) < 2 or shape[-1] != width:
         raise ValueError(f"{name} must be [N, {width}] or [..., N, {width}], got {list(shape)}")
     checks.check_real(name, boxes)
+    return shape
 
 
 def matrix_shape(boxes1: Tensor, boxes2: Tensor, width: int) -> list[int]:
-    check_rows("boxes1", boxes1, width)
-    check_rows("boxes2", boxes2, width)
+    shapes = shape1, shape2 = check_rows("boxes1", boxes1, width), check_rows("boxes2", boxes2, width)
     checks.check_beside("boxes2", boxes2, "boxes1", boxes1)
-    shape = [boxes1.shape[-2], boxes2.shape[-2]]
-    for dim in range(3, max(boxes1.dim(), boxes2.dim()) + 1):
-        first, second = (boxes.shape[-dim] if dim <= boxes.dim() else 1 for boxes in (boxes1, boxes2))
+    shape = [shape1[-2], shape2[-2]]
+    if len(shape1) == 2 == len(shape2):
+        return shape
+    for dim in range(3, max(map(len, shapes)) + 1):
+        first, second = (each[-dim] if dim <= len(each) else 1 for each in shapes)
         if first != second and first != 1 and second != 1:
             got = f"{list(boxes1.shape)} and {list(boxes2.shape)}"
             raise ValueError(f"the leading dimensions of boxes1 and boxes2 must broadcast, got {got}")

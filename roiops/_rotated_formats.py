@@ -11,19 +11,24 @@ from roiops._runtime import checks
 def rotated_iou(boxes1: Tensor, boxes2: Tensor, fmt: str) -> Tensor:
     if fmt == "cxcywhr":
         return box_iou_rotated(boxes1, boxes2)
-    iou = box_iou_rotated(_centred(boxes1, fmt, "boxes1"), _centred(boxes2, fmt, "boxes2"))
+    # float64, since a centre rounded to float32 would move a small or thin box by much of its size.
+    first, second = _rows(boxes1, fmt, "boxes1"), _rows(boxes2, fmt, "boxes2")
+    if not torch.jit.is_scripting():
+        checks.check_beside("boxes2", boxes2, "boxes1", boxes1)
+    both = torch.cat([first, second])
+    both = torch.where((both * 0).sum(1, keepdim=True) == 0, both, 0.0)  # so that gradients are finite
+    both = _from_corner(both) if fmt == "xywhr" else _from_corners(both)
+    first, second = both.split([first.shape[0], second.shape[0]])
+    iou = box_iou_rotated(first.unflatten(0, boxes1.shape[:-1]), second.unflatten(0, boxes2.shape[:-1]))
     return iou if boxes1.dtype == torch.float64 or boxes2.dtype == torch.float64 else iou.float()
 
 
-def _centred(boxes: Tensor, fmt: str, name: str) -> Tensor:
-    """In float64, since a centre rounded to float32 would move a small or thin box by much of its size."""
+def _rows(boxes: Tensor, fmt: str, name: str) -> Tensor:
     if not torch.jit.is_scripting():
         checks.require_tensor(name, boxes)
         _pairs.check_rows(name, boxes, 5 if fmt == "xywhr" else 8)
         checks.require_storage(boxes)
-    boxes = boxes.double()
-    boxes = torch.where((boxes * 0).sum(-1, keepdim=True) == 0, boxes, 0.0)  # so that gradients are finite
-    return _from_corner(boxes) if fmt == "xywhr" else _from_corners(boxes)
+    return boxes.flatten(0, -2).double()
 
 
 def _from_corner(boxes: Tensor) -> Tensor:

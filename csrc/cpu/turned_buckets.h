@@ -27,18 +27,13 @@ class TurnedBuckets {
       return static_cast<int32_t>((half_turns - floor(half_turns)) * (kDirections - 1));
     });
     const int32_t thin = std::count_if(boxes, boxes + count, is_thin);
-    const int32_t fewest = static_cast<int32_t>(greater(4 * sqrt(thin), thin / 64.0));
     for (int32_t begin = 0, end; begin < thin; begin = end) {
-      const Turn<double> start = direction(boxes[order[begin]]);
-      // A sheaf goes on while its boxes are parallel to within their own thickness.
-      for (end = lesser(thin - begin, fewest) + begin; end < thin; ++end) {
-        if (sine_between(start, direction(boxes[order[end]])) * aspect(boxes[order[end]]) > 2) break;
-      }
+      end = begin + sheaf_size(boxes, &order[begin], thin - begin, thin);
       sheaves_.push_back({begin, end, direction(boxes[order[begin + (end - begin) / 2]])});
     }
     if (thin < count) sheaves_.push_back({thin, count, {1, 0}});
     buckets_.resize(sheaves_.size());
-    std::vector<Box<double>> cores(count);
+    std::vector<Box<W>> cores(count);
     std::vector<int32_t> places(count);
     for (size_t s = 0; s < sheaves_.size(); ++s) {
       Sheaf& sheaf = sheaves_[s];
@@ -79,6 +74,7 @@ class TurnedBuckets {
 
  private:
   static constexpr int32_t kDirections = 1 << 21;
+  static constexpr double kFar = sizeof(W) == 8 ? 1e130 : 1e14;  // its square and that of its inverse fit W
 
   static bool is_tall(const TurnedBox<W>& box) { return box.half_height > box.half_width; }
   static bool is_thin(const TurnedBox<W>& box) {
@@ -95,18 +91,31 @@ class TurnedBuckets {
 
   static double sine_between(Turn<double> a, Turn<double> b) { return fabs(a.cos * b.sin - a.sin * b.cos); }
 
+  // How many of the `left` boxes that `order` lists make the next sheaf. Each sheaf that a search cannot skip
+  // costs it time, so they are few, and fewer where a low threshold lets boxes at a wide angle be rivals.
+  int32_t sheaf_size(const TurnedBox<W>* boxes, const int32_t* order, int32_t left, int32_t thin) const {
+    int32_t size = lesser(left, greater(32, thin / 32));
+    for (const Turn<double> start = direction(boxes[order[0]]); size < left; ++size) {
+      const TurnedBox<W>& box = boxes[order[size]];
+      const double slant = sine_between(start, direction(box)) * aspect(box);  // in thicknesses
+      const bool after_gap = sine_between(direction(boxes[order[size - 1]]), direction(box)) > 0.05;
+      if (slant > 2 && (slant * bound_ > 1 || size > thin / 4 || after_gap)) break;
+    }
+    return size;
+  }
+
   // Along the given axes, at a quarter of the scale. They are a little too large, and are proper whatever the
   // box's size and place.
-  Box<double> core_bounds(const TurnedBox<W>& box, Turn<double> axes) const {
+  Box<W> core_bounds(const TurnedBox<W>& box, Turn<double> axes) const {
     const double c = fabs(box.cos * axes.cos + box.sin * axes.sin) + 1e-6;
     const double s = sine_between({box.cos, box.sin}, axes) + 1e-6;
     const double x = 0.25 * box.x, y = 0.25 * box.y;  // at this scale no sum overflows
     const double a = 0.25 * core_ * box.half_width, b = 0.25 * core_ * box.half_height;
-    const double blur = (fabs(x) + fabs(y)) * 1e-15 + 1e-130, across = a * c + b * s + blur,
-                 down = a * s + b * c + blur;
+    const double blur = (fabs(x) + fabs(y)) * (sizeof(W) == 8 ? 1e-15 : 2e-7) + 1 / kFar;
+    const double across = a * c + b * s + blur, down = a * s + b * c + blur;
     const double u = x * axes.cos - y * axes.sin, v = x * axes.sin + y * axes.cos;
-    return {clamp(u - across, -2e150, 1e150), clamp(v - down, -2e150, 1e150),
-            clamp(u + across, -1e150, 2e150), clamp(v + down, -1e150, 2e150)};
+    return {W(clamp(u - across, -2 * kFar, kFar)), W(clamp(v - down, -2 * kFar, kFar)),
+            W(clamp(u + across, -kFar, 2 * kFar)), W(clamp(v + down, -kFar, 2 * kFar))};
   }
 
   struct Sheaf {
@@ -123,7 +132,7 @@ class TurnedBuckets {
 
   double bound_ = 0, core_ = 1;
   std::vector<Sheaf> sheaves_;
-  std::vector<BoxBuckets<double>> buckets_;  // one for each sheaf
+  std::vector<BoxBuckets<W>> buckets_;  // one for each sheaf
 };
 
 }  // namespace roiops::cpu

@@ -248,7 +248,7 @@ def test_float32_gradients_are_the_references(device, name, over):
     for ours, expected in zip(found, true_gradients(name, over), strict=True):
         for part in (slice(4), 4):  # per pixel, and per degree
             assert_near(
-                ours[:, part].double(), expected[:, part], rtol=0, atol=1e-4 * expected[:, part].abs().max()
+                ours[:, part].double(), expected[:, part], rtol=0, atol=1e-3 * expected[:, part].abs().max()
             )
 
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import roiops
 from roiops import reference
 from roiops._runtime import native
+from roiops._runtime.transforms import tensors_in
 from roiops._samples import results
 from tests.ops.helpers import assert_near, assert_same, misaligned, moved, natively, on, spaced
 from tests.ops.tables import (
@@ -101,7 +102,7 @@ def test_arguments_are_left_alone_and_results_stay_on_their_device(each_device, 
     for sample in SAMPLES[name]:
         arguments = moved(sample, each_device)
         assert {output.device for output in run_sample(name, arguments)} == {each_device}
-        assert_same(arguments, sample)
+        assert_same(tensors_in(arguments), tensors_in(sample))
 
 
 @each_registered_op
