@@ -38,6 +38,7 @@ def scene(count: int, aspect: float = 2.5, seed: int = 0) -> tuple[Tensor, Tenso
 
 def _check_greedy(boxes: Tensor, scores: Tensor, kept: Tensor) -> None:
     """Of a sample of the boxes, each must be kept exactly if no better box that was kept overlaps it."""
+    identical(scores[kept], scores[kept].sort(descending=True).values)
     some = torch.arange(0, len(boxes), -(-len(boxes) // 2000), device=boxes.device)
     beaten = (roiops.box_iou_rotated(boxes[some], boxes[kept]) > _THRESHOLD) & (
         scores[kept] > scores[some, None]
@@ -62,7 +63,10 @@ def growth(count: int, aspect: float, _: Proposals, device: str) -> Work:
         for (boxes, scores), kept in zip(inputs.values(), results, strict=True):
             _check_greedy(boxes, scores, kept.to(device))
 
-    sides = {name: Side(partial(roiops.nms_rotated, *each, _THRESHOLD)) for name, each in inputs.items()}
+    sides = {
+        name: Side(partial(roiops.nms_rotated, boxes, scores, _THRESHOLD))
+        for name, (boxes, scores) in inputs.items()
+    }
     return Work(sides, inputs[OURS], check)
 
 
