@@ -74,28 +74,32 @@ struct BoxIouGradient : BoxIou {
   int64_t image_stride, row_stride, column_stride;
 };
 
-// What the pairs of `row`, which counts through all images, with every `step`th column from `begin` add.
+// Adds the gradient by `a`, which is from `proper_or_point`. It reads `grad` only if the boxes overlap.
 template <class W>
-ROIOPS_INLINE Box<W> iou_gradient(const BoxIouGradient& p, int64_t row, int64_t begin, int step) {
+ROIOPS_INLINE void add_iou_gradient(const Box<W>& a, const Box<W>& b, const W* grad, Box<W>& sum) {
+  const W width = lesser(a.x2, b.x2) - greater(a.x1, b.x1), height = lesser(a.y2, b.y2) - greater(a.y1, b.y1);
+  if (!(lesser(width, height) > 0 && width * height > 0 && is_proper(b))) return;
+  // The edge that lies further in bounds the overlap, and equal edges share the gradient.
+  const auto bounds = [](W low, W high) { return low < high ? W(1) : low == high ? W(0.5) : W(0); };
+  const W total = area(a) + area(b) - width * height, scaled = *grad / total;
+  const W by_area = scaled * (width * height / total), by_overlap = scaled + by_area;
+  const W across = by_area * (a.y2 - a.y1), down = by_area * (a.x2 - a.x1);
+  sum.x1 += across - by_overlap * height * bounds(b.x1, a.x1);
+  sum.y1 += down - by_overlap * width * bounds(b.y1, a.y1);
+  sum.x2 += by_overlap * height * bounds(a.x2, b.x2) - across;
+  sum.y2 += by_overlap * width * bounds(a.y2, b.y2) - down;
+}
+
+// The sum over the pairs of `row`, which counts through all images.
+template <class W>
+ROIOPS_INLINE Box<W> iou_gradient(const BoxIouGradient& p, int64_t row) {
   const int64_t image = row / p.rows;
   const Box<W> a = proper_or_point(static_cast<const Box<W>*>(p.first)[row]);
   const Box<W>* others = static_cast<const Box<W>*>(p.second) + image * p.columns;
   const W* grads = static_cast<const W*>(p.grad) + image * p.image_stride + row % p.rows * p.row_stride;
-  // The edge that lies further in bounds the overlap, and equal edges share the gradient.
-  const auto bounds = [](W low, W high) { return low < high ? W(1) : low == high ? W(0.5) : W(0); };
   Box<W> sum{};
-  for (int64_t column = begin; column < p.columns; column += step) {
-    const Box<W> b = others[column];
-    const W width = lesser(a.x2, b.x2) - greater(a.x1, b.x1),
-            height = lesser(a.y2, b.y2) - greater(a.y1, b.y1);
-    if (!(lesser(width, height) > 0 && width * height > 0 && is_proper(b))) continue;
-    const W total = area(a) + area(b) - width * height, scaled = grads[column * p.column_stride] / total;
-    const W by_area = scaled * (width * height / total), by_overlap = scaled + by_area;
-    const W across = by_area * (a.y2 - a.y1), down = by_area * (a.x2 - a.x1);
-    sum.x1 += across - by_overlap * height * bounds(b.x1, a.x1);
-    sum.y1 += down - by_overlap * width * bounds(b.y1, a.y1);
-    sum.x2 += by_overlap * height * bounds(a.x2, b.x2) - across;
-    sum.y2 += by_overlap * width * bounds(a.y2, b.y2) - down;
+  for (int64_t column = 0; column < p.columns; ++column) {
+    add_iou_gradient(a, others[column], grads + column * p.column_stride, sum);
   }
   return sum;
 }
@@ -160,7 +164,7 @@ void decode_boxes(const BoxCoding& p, int threads);
 
 namespace cuda {
 void box_iou(const BoxIou& p, Stream stream);
-void box_iou_backward(const BoxIouGradient& p, Stream stream);
+void box_iou_backward(const BoxIouGradient& p, const Queue& queue);
 void encode_boxes(const BoxCoding& p, Stream stream);
 void decode_boxes(const BoxCoding& p, Stream stream);
 }  // namespace cuda

@@ -34,9 +34,7 @@ __global__ void __launch_bounds__(kStretchThreads)
   shortlist(r, Stretch<S>(r), [&](S score) { return score > threshold; });
 }
 
-}  // namespace
-
-void nms(const Nms& p, const Queue& queue) {
+void rank_and_suppress(const Nms& p, const Queue& queue, decltype(suppress) suppress_boxes) {
   const Stream stream = queue.stream;
   const Scratch s = lay_out(p, queue.allocate(lay_out(p, nullptr).bytes));
   const Ranking& r = s.ranking;
@@ -50,7 +48,13 @@ void nms(const Nms& p, const Queue& queue) {
   }
   sort_lists(r, has_score_threshold(p) ? Zeroed{} : s.zeroed, stream);
   const Visits visits{static_cast<const int64_t*>(r.items), r.item_bytes() / 8, r.sizes, nullptr};
-  suppress(p, visits, s.boards, s.overlaps, stream);
+  suppress_boxes(p, visits, s.boards, s.overlaps, stream);
 }
+
+}  // namespace
+
+void nms(const Nms& p, const Queue& queue) { rank_and_suppress(p, queue, suppress); }
+
+void nms_rotated(const Nms& p, const Queue& queue) { rank_and_suppress(p, queue, suppress_rotated); }
 
 }  // namespace roiops::cuda

@@ -9,19 +9,17 @@
 //
 // Results pass between blocks as in a grid-wide barrier. The writers meet at __syncthreads, then one fences
 // and signals; one reader polls and fences, then the readers meet. They load past L1, which is not coherent.
-//
-// B is the type of a box. The kernel needs its `load`, `proper_or_point`, `area`, `intersections` and `iou`.
 #include "cuda/suppress.cuh"
-#include "cuda/unrolled.cuh"
+#include "cuda/suppress_rules.cuh"
 
 namespace roiops::cuda {
 namespace {
 
 // A chunk is four groups, and a group has a candidate for each thread of a block.
-constexpr int kGroup = 256, kGroupWords = kGroup / kWarp, kGroups = 4, kChunk = kGroups * kGroup;
-constexpr int kUnrolled = 8, kChunkTasks = 128;
+constexpr int kGroup = kStaged, kGroupWords = kGroup / kWarp, kGroups = 4, kChunk = kGroups * kGroup;
+constexpr int kChunkTasks = 128;
 constexpr int kFinished = INT32_MAX;  // in place of the number of chunks decided
-static_assert(sizeof(Board::dropped) * 8 == kChunk);
+static_assert(sizeof(Board::dropped) * 8 == kChunk && kGroupWords == 8);
 
 ROIOPS_INLINE int groups_in_chunk(int64_t count) {
   return ceil_div(static_cast<int>(lesser<int64_t>(count, kChunk)), kGroup);
@@ -33,94 +31,39 @@ ROIOPS_INLINE constexpr int words_before(int group) { return group * (group + 1)
 
 using Words = Pack<uint32_t, kGroupWords>;  // a bit for each candidate of a group
 
-// The OR of term(0) to term(7), as a tree and not a chain.
-template <class Term>
-__device__ __forceinline__ uint32_t any_of(Term term) {
-  static_assert(kGroupWords == 8 && kUnrolled == 8);
-  return ((term(0) | term(1)) | (term(2) | term(3))) | ((term(4) | term(5)) | (term(6) | term(7)));
-}
-
 template <class Term>
 __device__ __forceinline__ int sum_of(Term term) {
   return ((term(0) + term(1)) + (term(2) + term(3))) + ((term(4) + term(5)) + (term(6) + term(7)));
 }
 
-template <class B>
-using Scalar = decltype(area(B{}));
-
-template <class B>
+template <class Rule>
 struct Plan {
   Visits visits;
   Board* boards;
   uint32_t* overlaps;
   int64_t overlap_words;
   int share_bits;  // 2^this tasks divide one group's comparisons among them
-  Scalar<B> threshold, least_per_area, most_per_area;
+  Rule rule;
 };
 
-// Two boxes overlap too much if their intersection is above the sum of their `most`, and do not unless it is
-// above the sum of their `least`. Only the narrow band between needs the division.
-template <class B>
-struct Entry {
-  B box;
-  Scalar<B> least, most;
-  int64_t label;
-};
-
-template <class B>
-struct alignas(16) Shared {
-  B boxes[kGroup];
-  Scalar<B> leasts[kGroup], mosts[kGroup];
-  int64_t labels[kGroup];
+template <class Rule>
+struct Shared {
+  typename Rule::Staged staged;
   Words guesses[2];
   uint64_t message;
 };
-
-// The loads are scattered, so a wide one costs no more than a narrow one. A view need not be aligned for it.
-template <class W>
-__device__ __forceinline__ Box<W> load(const Box<W>* box) {
-  if (reinterpret_cast<uintptr_t>(box) % alignof(Pack<W, 4>)) return *box;
-  const Pack<W, 4> corners = *reinterpret_cast<const Pack<W, 4>*>(box);
-  return {corners.at[0], corners.at[1], corners.at[2], corners.at[3]};
-}
-
-// The intersections of `mine` with kUnrolled boxes, or at most 0 where there is none. Each step is taken for
-// all of them before the next, because there are few other warps to run while one waits for its results.
-template <class W>
-__device__ __forceinline__ void intersections(const Box<W>& mine, const Box<W>* boxes,
-                                              W (&areas)[kUnrolled]) {
-  Box<W> common[kUnrolled];
-  W heights[kUnrolled];
-  each<kUnrolled>([&](int k) { common[k] = boxes[k]; });
-  each<kUnrolled>([&](int k) {
-    common[k] = {fmax(mine.x1, common[k].x1), fmax(mine.y1, common[k].y1), fmin(mine.x2, common[k].x2),
-                 fmin(mine.y2, common[k].y2)};
-  });
-  each<kUnrolled>([&](int k) { areas[k] = common[k].x2 - common[k].x1; });
-  each<kUnrolled>([&](int k) { heights[k] = common[k].y2 - common[k].y1; });
-  each<kUnrolled>([&](int k) { areas[k] = fmax(areas[k], W(0)); });
-  each<kUnrolled>([&](int k) { areas[k] *= heights[k]; });
-}
-
-// A bit for each area that is above the sum of two bounds.
-template <class W>
-__device__ __forceinline__ uint32_t above(const W (&areas)[kUnrolled], W mine, const W* theirs) {
-  W sums[kUnrolled];
-  each<kUnrolled>([&](int k) { sums[k] = theirs[k]; });
-  each<kUnrolled>([&](int k) { sums[k] += mine; });
-  return any_of([&](int k) { return areas[k] > sums[k] ? 1u << k : 0; });
-}
 
 struct Progress {
   int decided, kept;
 };
 
 // A block's view of its image. The whole block must call `stage` and the methods after it together.
-template <class B>
+template <class Rule>
 struct Worker {
+  using Entry = typename Rule::Entry;
   const Nms& p;
-  const Plan<B>& plan;
-  Shared<B>& shared;
+  const Plan<Rule>& plan;
+  Shared<Rule>& shared;
   int64_t image;
   unsigned count;
 
@@ -144,51 +87,24 @@ struct Worker {
                             INT32_MAX);
   }
 
-  __device__ __forceinline__ Entry<B> entry(int index) const {
+  __device__ __forceinline__ Entry entry(int index) const {
     if (index < 0) return {};
-    const B box = proper_or_point(load(static_cast<const B*>(p.boxes) + image * p.count + index));
-    using W = Scalar<B>;
-    const W least = plan.least_per_area * area(box), most = plan.most_per_area * area(box);
-    // The margins do not hold near underflow and overflow.
-    const bool ordinary = least > W(1e-30) && area(box) < W(1e30);
-    return {box, ordinary ? least : 0, ordinary ? most : W(INFINITY),
-            p.classes ? p.classes[image * p.count + index] : 0};
+    const int64_t place = image * p.count + index;
+    return plan.rule.entry(static_cast<const typename Rule::Input*>(p.boxes) + place,
+                           p.classes ? p.classes[place] : 0);
   }
 
-  // A bit for each of the `size` staged boxes from `first`, at most 32, that is `wanted` and overlaps `mine`
-  // too much. A pass without branches settles nearly all, and then each lane divides for its own doubtful
-  // pairs. Where one bit is enough, one division is cheaper than the upper bounds.
   template <bool kOneIsEnough>
-  __device__ __forceinline__ uint32_t overlaps_with(const Entry<B>& mine, int first, int size,
+  __device__ __forceinline__ uint32_t overlaps_with(const Entry& mine, int first, int size,
                                                     uint32_t wanted) const {
-    uint32_t bits = 0, sure = 0;
-    for (int some = 0; some < size; some += kUnrolled) {
-      Scalar<B> areas[kUnrolled];
-      intersections(mine.box, shared.boxes + first + some, areas);
-      const uint32_t near = above(areas, mine.least, shared.leasts + first + some);
-      bits |= near << some;
-      if (!kOneIsEnough && near) sure |= above(areas, mine.most, shared.mosts + first + some) << some;
-    }
-    bits &= wanted;
-    for (uint32_t doubtful = p.classes ? bits : bits & ~sure; doubtful; doubtful &= doubtful - 1) {
-      const int k = __ffs(doubtful) - 1;
-      if (shared.labels[first + k] != mine.label ||
-          !(sure >> k & 1 || iou(mine.box, shared.boxes[first + k]) > plan.threshold)) {
-        bits ^= 1u << k;
-      } else if (kOneIsEnough) {
-        return 1u << k;
-      }
-    }
-    return bits;
+    return plan.rule.template overlaps_with<kOneIsEnough>(mine, shared.staged, first, size, wanted,
+                                                          p.classes);
   }
 
   // Puts each thread's box in shared memory.
-  __device__ __forceinline__ void stage(const Entry<B>& entry) const {
+  __device__ __forceinline__ void stage(const Entry& entry) const {
     __syncthreads();
-    shared.boxes[threadIdx.x] = entry.box;
-    shared.leasts[threadIdx.x] = entry.least;
-    shared.mosts[threadIdx.x] = entry.most;
-    shared.labels[threadIdx.x] = entry.label;
+    shared.staged.put(threadIdx.x, entry);
     __syncthreads();
   }
 
@@ -226,8 +142,9 @@ struct Worker {
     const int shares = 1 << plan.share_bits, words = group_begin < count ? (group + 1) * kGroupWords : 0;
     const auto of_word = [&](int word) { return word < words ? candidate(begin + word * kWarp + lane) : -1; };
     const int index = candidate(group_begin + threadIdx.x), first_other = of_word(share + warp * shares);
-    const Entry<B> mine = entry(index);
-    Entry<B> other = entry(first_other);
+    const Entry mine = entry(index);
+    Entry other = entry(first_other);
+    shared.staged.hold(mine);
 
     Progress progress{};
     if (chunk > 1) progress = wait_for(chunk - 1);  // which frees this half of the overlaps
@@ -243,7 +160,7 @@ struct Worker {
         if (word < words - 1) row[word * kGroup] = word < own_word ? bits : 0;
         if (word == own_word) row[(words - 1) * kGroup] = bits;
       }
-      if (word < words) other = entry(of_word(word + warp * shares));
+      other = entry(of_word(word + warp * shares));
     }
 
     bool dropped = false;
@@ -362,13 +279,13 @@ struct Worker {
   }
 };
 
-template <class B>
+template <class Rule>
 __global__ void __launch_bounds__(kGroup, 2)
-    nms_forward_suppress(const __grid_constant__ Nms p, const __grid_constant__ Plan<B> plan) {
-  ROIOPS_SHARED(Shared<B>, shared);
+    nms_forward_suppress(const __grid_constant__ Nms p, const __grid_constant__ Plan<Rule> plan) {
+  ROIOPS_SHARED(Shared<Rule>, shared);
   const unsigned image = blockIdx.x % static_cast<unsigned>(p.images);
   const unsigned count = plan.visits.sizes ? plan.visits.sizes[image] : static_cast<unsigned>(p.count);
-  const Worker<B> worker{p, plan, shared, image, count};
+  const Worker<Rule> worker{p, plan, shared, image, count};
   for (bool more = true; more;) {
     const unsigned ticket = worker.take_ticket(), tasks = worker.tasks_per_chunk();
     const unsigned chunk = ticket / (tasks + 1), task = ticket % (tasks + 1);
@@ -390,6 +307,18 @@ int share_bits_for(const Nms& p) {
   return bits;
 }
 
+template <template <class> class Rule>
+void suppress_by(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream) {
+  const int share_bits = share_bits_for(p);
+  const int64_t blocks_per_image =
+      (p.count > kChunk ? 2 : 1) * ((groups_in_chunk(p.count) << share_bits) + 1);
+  with_work_type(p.box_dtype, [&](auto zero) {
+    using R = Rule<decltype(zero)>;
+    const Plan<R> plan{visits, boards, overlaps, overlap_words(p.count), share_bits, R::of(p.iou_threshold)};
+    launch(nms_forward_suppress<R>, p.images * blocks_per_image, kGroup, stream, p, plan);
+  });
+}
+
 }  // namespace
 
 int64_t overlap_words(int64_t count) {
@@ -397,18 +326,11 @@ int64_t overlap_words(int64_t count) {
 }
 
 void suppress(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream) {
-  const int share_bits = share_bits_for(p);
-  const int64_t blocks_per_image =
-      (p.count > kChunk ? 2 : 1) * ((groups_in_chunk(p.count) << share_bits) + 1);
-  // IoU > t means intersection > t / (1 + t) * (the sum of the areas). The margins cover every rounding.
-  const double t = lesser(p.iou_threshold, 1.0), per_area = t < 1e-6 ? 0 : t / (1 + t);
-  with_work_type(p.box_dtype, [&](auto zero) {
-    using W = decltype(zero);
-    const W threshold = W(p.iou_threshold), least = W(0.9999 * per_area), most = W(1.0001 * per_area);
-    const Plan<Box<W>> plan{visits,     boards,    overlaps, overlap_words(p.count),
-                            share_bits, threshold, least,    most};
-    launch(nms_forward_suppress<Box<W>>, p.images * blocks_per_image, kGroup, stream, p, plan);
-  });
+  suppress_by<UprightRule>(p, visits, boards, overlaps, stream);
+}
+
+void suppress_rotated(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream) {
+  suppress_by<RotatedRule>(p, visits, boards, overlaps, stream);
 }
 
 }  // namespace roiops::cuda

@@ -28,7 +28,8 @@ struct Board {
 // The size of `overlaps` for each image.
 int64_t overlap_words(int64_t count);
 
-// It reads no scores. There is a board for each image.
+// They read no scores. There is a board for each image.
 void suppress(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream);
+void suppress_rotated(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream);
 
 }  // namespace roiops::cuda
