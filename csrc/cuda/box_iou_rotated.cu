@@ -6,23 +6,31 @@
 namespace roiops::cuda {
 namespace {
 
-constexpr int kFewPairs = 64;  // An image with no more is not worth a block.
+// False only if boxes are apart at any angles, which spares turning them.
+template <class W>
+__device__ __forceinline__ bool within_reach(const RotatedBox<W>& a, const RotatedBox<W>& b) {
+  const W reach = (a.width + a.height) + (b.width + b.height);
+  return fmax(fabs(a.x - b.x), fabs(a.y - b.y)) <= W(0.51) * reach;
+}
 
-// A thread for each pair, where a tile would have little to share.
+// A thread for each pair, where a tile would have little to share. Unless they are paired, there are fewer
+// than 2^31.
 template <class W>
 __global__ void __launch_bounds__(kPairThreads)
-    box_iou_rotated_forward_pairs(const __grid_constant__ RotatedIou p) {
+    box_iou_rotated_forward_pairs(const __grid_constant__ RotatedIou p, const Divisor rows,
+                                  const Divisor columns) {
   const int64_t pair = flat_thread();
   if (pair >= p.images * p.rows * p.columns) return;
   int64_t row = pair, column = pair;  // counted through all images
   if (!p.is_paired()) {
-    row = pair / p.columns;
-    column = pair - row * p.columns + (p.images > 1 ? row / p.rows * p.columns : 0);
+    uint32_t place = static_cast<uint32_t>(pair);
+    column = columns.take(place);
+    column += rows.quotient(place) * columns.value;
+    row = place;
   }
-  const RotatedBox<W> first = static_cast<const RotatedBox<W>*>(p.first)[row];
-  const RotatedBox<W> second = static_cast<const RotatedBox<W>*>(p.second)[column];
-  const TurnedBox<W> a = turned(first), b = turned(second);
-  static_cast<W*>(p.out)[pair] = may_overlap(bounds(a), bounds(b)) ? overlap(a, b, p.over) : 0;
+  const RotatedBox<W> a = static_cast<const RotatedBox<W>*>(p.first)[row];
+  const RotatedBox<W> b = static_cast<const RotatedBox<W>*>(p.second)[column];
+  static_cast<W*>(p.out)[pair] = within_reach(a, b) ? overlap(turned(a), turned(b), p.over) : 0;
 }
 
 template <class W>
@@ -34,9 +42,9 @@ struct Shared {
 
 template <class W>
 __global__ void __launch_bounds__(kPairThreads)
-    box_iou_rotated_forward_tiles(const __grid_constant__ RotatedIou p, const TileShape shape) {
+    box_iou_rotated_forward_tiles(const __grid_constant__ RotatedIou p, const Tiling tiling) {
   ROIOPS_SHARED(Shared<W>, shared);
-  const Tile tile(p, shape);
+  const Tile tile(p, tiling);
   const auto* first = static_cast<const RotatedBox<W>*>(p.first) + tile.image * p.rows + tile.top;
   const auto* second = static_cast<const RotatedBox<W>*>(p.second) + tile.image * p.columns + tile.left;
 #pragma unroll 1
@@ -50,12 +58,11 @@ __global__ void __launch_bounds__(kPairThreads)
   const unsigned row = threadIdx.x / tile.columns, column = threadIdx.x % tile.columns;
   W* out = static_cast<W*>(p.out) + (tile.image * p.rows + tile.top) * p.columns + tile.left;
   uint32_t near = 0;
-  if (row < tile.rows_at_once) {
+  if (row < lesser(tile.rows, tile.rows_at_once)) {
     W* zero = out + row * p.columns + column;
-#pragma unroll 4
-    for (unsigned r = row; r < tile.rows; r += tile.rows_at_once, zero += tile.rows_at_once * p.columns) {
-      *zero = 0;
-    }
+    const int64_t step = pinned(tile.rows_at_once * p.columns);
+    in_runs(ceil_div(tile.rows - row, tile.rows_at_once),
+            [&](int, auto count) { each<decltype(count)::value>([&](int) { *zero = 0, zero += step; }); });
     near = near_ones(bounds(columns[column]), shared.around_first, row, tile.rows_at_once, tile.rows);
   }
   // The dealer's barrier puts these stores after the warp's zeros.
@@ -67,27 +74,33 @@ __global__ void __launch_bounds__(kPairThreads)
   shared.dealer.deal(near, {row * Pair::kNextRow + column}, tile.rows_at_once * Pair::kNextRow, store);
 }
 
-// As many pairs for each thread as leave enough blocks, up to the 32 that it has bits for.
-TileShape shape_for(const RotatedIou& p, int64_t enough) {
-  const int columns = p.columns <= kPairThreads ? static_cast<int>(p.columns) : kPairThreads / 2;
+// As many pairs for each thread as leave enough blocks, up to the 32 that it has bits for. A squarer tile has
+// fewer boxes to turn.
+Tiling tiling_for(const RotatedIou& p, int64_t enough) {
+  const int columns = p.columns > kPairThreads && p.rows > 32
+                          ? kPairThreads / 2
+                          : static_cast<int>(lesser<int64_t>(p.columns, kPairThreads));
   for (int pairs = 32;; pairs /= 2) {
-    const TileShape shape{lesser(pairs * (kPairThreads / columns), kPairThreads), columns};
-    if (pairs == 1 || 2 * shape.blocks(p) >= enough) return shape;
+    const Tiling tiling = Tiling::of(p, lesser(pairs * (kPairThreads / columns), kPairThreads), columns);
+    if (pairs == 1 || 2 * tiling.blocks >= enough) return tiling;
   }
 }
 
 }  // namespace
 
 void box_iou_rotated(const RotatedIou& p, const Queue& queue) {
-  const int64_t enough = enough_blocks(),
-                blocks = ceil_div<int64_t>(p.images * p.rows * p.columns, kPairThreads);
+  const int64_t enough = enough_blocks(), pairs = p.images * p.rows * p.columns,
+                blocks = ceil_div<int64_t>(pairs, kPairThreads);
+  const bool little_to_share =
+      lesser(p.rows, p.columns) <= 2 || p.rows * p.columns <= 64 || 4 * blocks <= enough;
   with_work_type(p.dtype, [&](auto zero) {
     using W = decltype(zero);
-    if (p.rows * p.columns <= kFewPairs || 4 * blocks <= enough) {
-      return launch(box_iou_rotated_forward_pairs<W>, blocks, kPairThreads, queue, p);
+    if (p.is_paired() || (little_to_share && pairs <= INT32_MAX)) {
+      return launch(box_iou_rotated_forward_pairs<W>, blocks, kPairThreads, queue, p, Divisor::of(p.rows),
+                    Divisor::of(p.columns));
     }
-    const TileShape shape = shape_for(p, enough);
-    launch(box_iou_rotated_forward_tiles<W>, shape.blocks(p), kPairThreads, queue, p, shape);
+    const Tiling tiling = tiling_for(p, enough);
+    launch(box_iou_rotated_forward_tiles<W>, tiling.blocks, kPairThreads, queue, p, tiling);
   });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/rotated_box.h"
-#include "cuda/launch.cuh"
+#include "cuda/idioms.cuh"
 #include "cuda/unrolled.cuh"
 
 namespace roiops::cuda {
@@ -18,12 +18,20 @@ struct alignas(16) AlignedBox {
 // With this many, no multiprocessor idles for long.
 inline int64_t enough_blocks() { return 8 * device_attribute(cudaDevAttrMultiProcessorCount); }
 
-struct TileShape {
+// How the matrices divide into tiles.
+struct Tiling {
   int rows, columns;
+  Divisor images, across;
+  int64_t blocks;
 
   template <class Problem>
-  int64_t blocks(const Problem& p) const {
-    return p.images * ceil_div<int64_t>(p.rows, rows) * ceil_div<int64_t>(p.columns, columns);
+  static Tiling of(const Problem& p, int rows, int columns) {
+    const int64_t across = ceil_div<int64_t>(p.columns, columns);
+    const auto divisor = [](int64_t value) {
+      return Divisor::of(lesser<int64_t>(value, INT32_MAX));
+    };  // or no launch
+    return {rows, columns, divisor(p.images), divisor(across),
+            p.images * across * ceil_div<int64_t>(p.rows, rows)};
   }
 };
 
@@ -34,13 +42,13 @@ struct Tile {
   unsigned rows, columns, rows_at_once;
 
   template <class Problem>
-  __device__ __forceinline__ Tile(const Problem& p, TileShape shape) {
-    const unsigned images = static_cast<unsigned>(p.images), place = blockIdx.x / images;
-    const unsigned across = static_cast<unsigned>(ceil_div<int64_t>(p.columns, shape.columns));
-    image = blockIdx.x % images;
-    top = int64_t{place / across} * shape.rows, left = int64_t{place % across} * shape.columns;
-    rows = static_cast<unsigned>(lesser<int64_t>(shape.rows, p.rows - top));
-    columns = static_cast<unsigned>(lesser<int64_t>(shape.columns, p.columns - left));
+  __device__ __forceinline__ Tile(const Problem& p, const Tiling& tiling) {
+    uint32_t place = blockIdx.x;
+    image = tiling.images.take(place);
+    left = int64_t{tiling.across.take(place)} * tiling.columns;
+    top = int64_t{place} * tiling.rows;
+    rows = static_cast<unsigned>(lesser<int64_t>(tiling.rows, p.rows - top));
+    columns = static_cast<unsigned>(lesser<int64_t>(tiling.columns, p.columns - left));
     rows_at_once = kPairThreads / columns;
   }
 };

@@ -12,9 +12,9 @@ struct Shared {
 };
 
 template <class W>
-__global__ void __launch_bounds__(kPairThreads) box_iou_forward(const BoxIou batch, const TileShape shape) {
+__global__ void __launch_bounds__(kPairThreads) box_iou_forward(const BoxIou batch, const Tiling tiling) {
   ROIOPS_SHARED(Shared<W>, shared);
-  const Tile tile(batch, shape);
+  const Tile tile(batch, tiling);
   const BoxIou p = batch.of_image(tile.image);
   const Box<W>* first = static_cast<const Box<W>*>(p.first) + tile.top;
   const Box<W>* second = static_cast<const Box<W>*>(p.second) + tile.left;
@@ -45,9 +45,9 @@ __global__ void __launch_bounds__(kThreads) decode_boxes_forward(const BoxCoding
 
 void box_iou(const BoxIou& p, Stream stream) {
   const int columns = static_cast<int>(clamp<int64_t>(p.columns, 1, kPairThreads));
-  const TileShape shape{lesser(16 * (kPairThreads / columns), kPairThreads), columns};
-  launch(p.dtype == DType::kFloat64 ? box_iou_forward<double> : box_iou_forward<float>, shape.blocks(p),
-         kPairThreads, stream, p, shape);
+  const Tiling tiling = Tiling::of(p, lesser(16 * (kPairThreads / columns), kPairThreads), columns);
+  launch(p.dtype == DType::kFloat64 ? box_iou_forward<double> : box_iou_forward<float>, tiling.blocks,
+         kPairThreads, stream, p, tiling);
 }
 
 void encode_boxes(const BoxCoding& p, Stream stream) {

@@ -8,7 +8,6 @@
 
 #include "common/nms.h"
 #include "cuda/box_pairs.cuh"
-#include "cuda/idioms.cuh"
 
 namespace roiops::cuda {
 
