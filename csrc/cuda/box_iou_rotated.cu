@@ -91,11 +91,9 @@ Tiling tiling_for(const RotatedIou& p, int64_t enough) {
 void box_iou_rotated(const RotatedIou& p, const Queue& queue) {
   const int64_t enough = enough_blocks(), pairs = p.images * p.rows * p.columns,
                 blocks = ceil_div<int64_t>(pairs, kPairThreads);
-  const bool little_to_share =
-      lesser(p.rows, p.columns) <= 2 || p.rows * p.columns <= 64 || 4 * blocks <= enough;
   with_work_type(p.dtype, [&](auto zero) {
     using W = decltype(zero);
-    if (p.is_paired() || (little_to_share && pairs <= INT32_MAX)) {
+    if (p.is_paired() || (little_to_share(p, blocks, enough) && pairs <= INT32_MAX)) {
       return launch(box_iou_rotated_forward_pairs<W>, blocks, kPairThreads, queue, p, Divisor::of(p.rows),
                     Divisor::of(p.columns));
     }

@@ -18,6 +18,12 @@ struct alignas(16) AlignedBox {
 // With this many, no multiprocessor idles for long.
 inline int64_t enough_blocks() { return 8 * device_attribute(cudaDevAttrMultiProcessorCount); }
 
+// Whether a thread for each pair, which takes so many blocks, beats tiles.
+template <class Problem>
+bool little_to_share(const Problem& p, int64_t blocks, int64_t enough) {
+  return lesser(p.rows, p.columns) <= 2 || p.rows * p.columns <= 128 || 4 * blocks <= enough;
+}
+
 // How the matrices divide into tiles.
 struct Tiling {
   int rows, columns;

@@ -1,4 +1,4 @@
-"""How many kernels NMS and `propose` launch, torch's own fills and copies included."""
+"""How many kernels IoU, NMS and `propose` launch, torch's own fills and copies included."""
 
 from unittest import mock
 
@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from roiops import _nms, _propose
+from roiops import _box_iou, _box_iou_rotated, _nms, _nms_rotated, _propose
 from tests import emulator
-from tests.ops.helpers import assert_same, in_a_row, normal, random_boxes
+from tests.ops.helpers import assert_near, assert_same, in_a_row, normal, random_boxes
+from tests.ops.rotated_boxes import random_rotated
 
 ALLOCATIONS = {"empty", "new_empty", "empty_like", "resize_"}
 
@@ -26,7 +27,7 @@ class TorchCalls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def launches(kernel, *arguments):
+def launches(kernel, *arguments, compare=assert_same):
     """Our launches and torch's, once the result is checked against the CPU's.
 
     `kernel` is the function behind a registered op, since a dispatch mode does not see inside the op.
@@ -34,7 +35,7 @@ def launches(kernel, *arguments):
     expected, record = kernel(*arguments), mock.Mock()
     with emulator.emulated("random"), emulator.on_stream(None), TorchCalls() as calls:
         ours = emulator.launches_in(lambda: record(kernel(*arguments)))
-    assert_same(record.call_args.args[0], expected)
+    compare(record.call_args.args[0], expected)
     return ours, calls.names
 
 
@@ -42,6 +43,33 @@ def launches(kernel, *arguments):
 def test_nms(count, expected):
     boxes = random_boxes(count, field=30, sides=(30, 60))
     assert launches(_nms._nms, boxes, normal(count), None, 0.5) == (expected, ["_local_scalar_dense"])
+
+
+def test_nms_rotated():
+    boxes = random_rotated(300, field=30).float()
+    assert launches(_nms_rotated._kernel, boxes, normal(300), None, 0.5) == (3, ["_local_scalar_dense"])
+
+
+@pytest.mark.parametrize(("rows", "columns", "paired"), [(4, 8, False), (20, 300, False), (300, 300, True)])
+def test_box_iou_rotated(rows, columns, paired):
+    both = random_rotated(rows), random_rotated(columns, seed=1)
+    assert launches(_box_iou_rotated._box_iou_rotated, *both, paired, "union") == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "expected"), [(4, 8, 1), (3, 1024, 1), (3, 1025, 2), (512, 1025, 1)]
+)
+@pytest.mark.parametrize(
+    ("kernel", "draw", "options"),
+    [(_box_iou._backward, random_boxes, []), (_box_iou_rotated._backward, random_rotated, [False, "union"])],
+    ids=["upright", "rotated"],
+)
+def test_an_iou_gradient_adds_up_parts_only_for_few_long_rows(kernel, draw, options, rows, columns, expected):
+    both = draw(rows, field=300).double(), draw(columns, field=300, seed=1).double()
+    assert launches(kernel, normal(rows, columns).double(), *both, *options, compare=assert_near) == (
+        expected,
+        [],
+    )
 
 
 @pytest.mark.parametrize(("images", "count", "expected"), [(1, 672_000, 7), (8, 8400, 6)])
