@@ -186,15 +186,15 @@ __global__ void __launch_bounds__(kPairThreads)
   if (value < values && first == 0) out[value] = total;
 }
 
-Split split_for(int64_t images, int64_t rows, int64_t columns, int64_t enough) {
+Split split_for(int64_t images, int64_t rows, int64_t columns, int64_t fewest, int64_t enough) {
   constexpr int kFewStages = 4;  // take less time than an allocation and a second launch
   const int64_t stages = ceil_div<int64_t>(columns, kPairThreads),
                 most_parts = stages > kFewStages ? stages : 1;
   // Fewer threads for a row mean more rows to bear the cost of staging a column, but fewer blocks.
   Split split{};
-  while (split.stage() < lesser<int64_t>(columns, kPairThreads) || split.rows() >= 2 * rows ||
-         (split.rows() > 1 && split.threads() < columns &&
-          8 * images * split.tiles(rows) * most_parts < enough)) {
+  while (
+      split.stage() < lesser<int64_t>(columns, kPairThreads) || split.rows() >= 2 * rows ||
+      (split.rows() > 1 && split.threads() < columns && images * split.tiles(rows) * most_parts < fewest)) {
     ++split.thread_bits;
   }
   const int64_t parts = lesser(most_parts, ceil_div(enough, images * split.tiles(rows)));
@@ -212,7 +212,8 @@ void backward(const typename Kind::Problem& p, const Queue& queue) {
   if (p.columns <= kWarp && little_to_share(p, blocks, enough)) {
     return launch(box_iou_backward_pairs<Kind>, blocks, kPairThreads, queue, p, lane_bits);
   }
-  Split split = split_for(p.images, p.rows, p.columns, enough);
+  // A dealer needs many pairs to keep its lanes busy.
+  Split split = split_for(p.images, p.rows, p.columns, enough / (Kind::kDealt ? 8 : 4), enough);
   split.sums = split.parts == 1 ? p.out : queue.allocate(values * split.parts * sizeof(W));
   launch(box_iou_backward_tiles<Kind>, p.images * split.tiles(p.rows) * split.parts, kPairThreads, queue, p,
          split);
