@@ -36,6 +36,7 @@ struct Rotated {
 
   static __device__ __forceinline__ Prepared prepare(const Input& box) { return turned(box); }
   static __device__ __forceinline__ Box<W> around(const Prepared& box) { return bounds(box); }
+  // By value, since choosing between a box in registers and one in shared memory would take the stack.
   static __device__ __forceinline__ Input gradient(const Problem& p, Prepared a, Prepared b, W grad) {
     return overlap_gradient(a, b, p.over, grad);
   }
@@ -79,8 +80,9 @@ __global__ void __launch_bounds__(kPairThreads)
     const auto grad = static_cast<const typename Kind::W*>(
         p.grad)[image * p.image_stride + (row - image * p.rows) * p.row_stride + column * p.column_stride];
     const auto a = Kind::prepare(first), b = Kind::prepare(second);
-    if (may_overlap(Kind::around(a), Kind::around(b)))
+    if (may_overlap(Kind::around(a), Kind::around(b))) {
       sum = bit_cast<Fields<Kind>>(Kind::gradient(p, a, b, grad));
+    }
   }
   sum.add_across(1u << lane_bits);
   if (has && column == 0) static_cast<Fields<Kind>*>(p.out)[row] = sum;
@@ -151,8 +153,9 @@ __global__ void __launch_bounds__(kPairThreads)
       };
       shared.dealer.deal(near, {row * Pair::kNextRow + first_column}, split.threads(), add);
     } else {
-      for (; near; near &= near - 1)
+      for (; near; near &= near - 1) {
         sum.add(gradient(mine, row, first_column + (__ffs(near) - 1) * split.threads()));
+      }
     }
     __syncthreads();
   }
@@ -163,8 +166,9 @@ __global__ void __launch_bounds__(kPairThreads)
   for (unsigned value = i; value < rows * kFields<Kind>; value += kPairThreads) {
     const Fields<Kind>* of_row = shared.sums + value / kFields<Kind> * split.threads();
     W total = 0;
-    for (unsigned thread = 0; thread < split.threads(); thread += kWarp)
+    for (unsigned thread = 0; thread < split.threads(); thread += kWarp) {
       total += of_row[thread].at[value % kFields<Kind>];
+    }
     static_cast<W*>(split.sums)[((image * p.rows + top) * kFields<Kind> + value) * split.parts + part] =
         total;
   }
@@ -186,6 +190,7 @@ __global__ void __launch_bounds__(kPairThreads)
   if (value < values && first == 0) out[value] = total;
 }
 
+// It aims at `enough` blocks, and makes them less efficient only to reach `fewest`.
 Split split_for(int64_t images, int64_t rows, int64_t columns, int64_t fewest, int64_t enough) {
   constexpr int kFewStages = 4;  // take less time than an allocation and a second launch
   const int64_t stages = ceil_div<int64_t>(columns, kPairThreads),

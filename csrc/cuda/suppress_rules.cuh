@@ -1,9 +1,10 @@
 // For each kind of box, the rule by which suppression tells that two overlap too much.
 //
-// A rule makes an `Entry` of a box, and `Staged` holds a block's entries in shared memory. `overlaps_with`
-// gives a bit for each of the `size` staged boxes from `first`, at most 32, that is `wanted`, has the label
-// of `mine` and overlaps it too much. With kOneIsEnough it may stop at the first. A pass without branches
-// settles nearly all, and then each lane works out its own doubtful pairs.
+// A rule makes an `Entry` of a box, and `Staged` holds a block's entries in shared memory. A thread lets it
+// `hold` its own entry before comparing. `overlaps_with` gives a bit for each of the `size` staged boxes from
+// `first`, at most 32, that is `wanted`, has the label of `mine` and overlaps it too much. With kOneIsEnough
+// it may stop at the first. A pass without branches settles nearly all, and then each lane works out its own
+// doubtful pairs.
 #pragma once
 
 #include "common/nms.h"
