@@ -29,8 +29,7 @@ void box_iou_backward(const BoxIouGradient& p, int threads) {
   with_work_type(p.dtype, [&](auto zero) {
     using W = decltype(zero);
     parallel_ranges(p.images * p.rows, 10 + 3.0 * p.columns, threads, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row)
-        static_cast<Box<W>*>(p.out)[row] = iou_gradient<W>(p, row);
+      for (int64_t row = begin; row < end; ++row) static_cast<Box<W>*>(p.out)[row] = iou_gradient<W>(p, row);
     });
   });
 }

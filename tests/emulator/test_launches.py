@@ -42,7 +42,7 @@ def launches(kernel, *arguments, compare=assert_same):
 @pytest.mark.parametrize(("count", "expected"), [(20, 2), (2000, 3), (12_000, 4)])
 def test_nms(count, expected):
     boxes = random_boxes(count, field=30, sides=(30, 60))
-    assert launches(_nms._nms, boxes, normal(count), None, 0.5) == (expected, ["_local_scalar_dense"])
+    assert launches(_nms.greedy_nms, boxes, normal(count), None, 0.5) == (expected, ["_local_scalar_dense"])
 
 
 def test_nms_rotated():
