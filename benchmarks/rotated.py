@@ -92,7 +92,7 @@ def cases(device: str) -> list[Case]:
         Case("nms_rotated", "10,000 boxes", partial(nms, 10_000), {OPENVINO: 20}),
         Case("nms_rotated, few boxes", "20 boxes", partial(nms, 20), {OPENVINO: 1}),
     ]
-    many, limits = (100_000, {FEWER_BOXES: 20.0}) if cpu else (10_000, {})
+    many, limits = (100_000, {FEWER_BOXES: 16.0}) if cpu else (10_000, {})
     return [
         *(beside_openvino if cpu and engines.versions()[OPENVINO] else []),
         *(

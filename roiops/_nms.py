@@ -76,7 +76,7 @@ def check_settings(
         raise ValueError("score_threshold must be a number or None, got nan")
 
 
-def _check_tensors(
+def check_tensors(
     boxes: Tensor, scores: Tensor, idxs: Tensor | None, batched: bool = False, rotated: bool = False
 ) -> None:
     if batched:
@@ -91,7 +91,7 @@ def _check_tensors(
         checks.check_beside("idxs", idxs, "boxes", boxes)
 
 
-def _class_ids(idxs: Tensor) -> Tensor:
+def class_ids(idxs: Tensor) -> Tensor:
     """int64 values that are equal where `idxs` are."""
     if idxs.is_floating_point():
         ids = torch.where(idxs.isnan(), math.nan, idxs + 0.0)  # one NaN, and no -0
@@ -120,7 +120,7 @@ def _suppress(
     native.core.nms(
         boxes=dense(boxes, work_dtype(boxes)),
         scores=_float_scores(scores),
-        classes=None if idxs is None else _class_ids(idxs),
+        classes=None if idxs is None else class_ids(idxs),
         iou_threshold=iou_threshold,
         score_threshold=score_threshold,
         keep=keep,
@@ -137,7 +137,7 @@ def greedy_nms(
     *,
     rotated: bool = False,
 ) -> Tensor:
-    _check_tensors(boxes, scores, idxs, False, rotated)
+    check_tensors(boxes, scores, idxs, False, rotated)
     check_settings(iou_threshold, max_output)
     count = boxes.shape[0]
     checks.check_at_most("the number of boxes", count, checks.MAX_BOXES)
@@ -153,7 +153,7 @@ def greedy_nms(
 def greedy_output(
     boxes: Tensor, scores: Tensor, idxs: Tensor | None, *_: object, rotated: bool = False
 ) -> Tensor:
-    _check_tensors(boxes, scores, idxs, False, rotated)
+    check_tensors(boxes, scores, idxs, False, rotated)
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
@@ -181,7 +181,7 @@ def _padded(
 def _padded_outputs(
     boxes: Tensor, scores: Tensor, _: float, max_output: int, idxs: Tensor | None = None, *__: object
 ) -> tuple[Tensor, Tensor]:
-    _check_tensors(boxes, scores, idxs, batched=True)
+    check_tensors(boxes, scores, idxs, batched=True)
     keep = boxes.new_empty((boxes.shape[0], max_output), dtype=torch.int64)
     return keep, keep.new_empty(boxes.shape[0])
 

@@ -6,11 +6,13 @@
 #include <random>
 
 #include "common/anchors.h"
+#include "common/box_iou_rotated.h"
 #include "common/match_boxes.h"
 #include "common/nms.h"
 #include "common/propose.h"
 #include "common/roi_align.h"
 #include "common/roi_pool.h"
+#include "common/soft_nms.h"
 #include "results.h"
 
 namespace roiops {
@@ -50,6 +52,20 @@ std::vector<W> boxes(int64_t count, double field, double side, int one_in, int i
     const bool halves = below(3) == 0;
     for (double value : {x, y, x + uniform(-side / 20, side), y + uniform(-side / 20, side)})
       out.push_back(spoiled(halves ? floor(2 * value) / 2 : value, one_in));
+  }
+  return out;
+}
+
+// The same boxes by their centres and sides, turned. Some are too thin for floats to serve.
+template <class W>
+std::vector<W> turned_boxes(int64_t count, double field, double side, int one_in, int images = 0) {
+  const std::vector<W> upright = boxes<W>(count, field, side, one_in, images);
+  std::vector<W> out;
+  for (const W* row = upright.data(); count--; row += 4) {
+    if (images) out.push_back(*row++);
+    const W thinning = below(8) ? 1 : 300;
+    const W degrees = spoiled(below(4) ? uniform(-400, 400) : 45.0 * below(9), one_in);
+    out.insert(out.end(), {row[0], row[1], row[2] - row[0], (row[3] - row[1]) / thinning, degrees});
   }
   return out;
 }
@@ -168,6 +184,16 @@ void nms(const Run& run, int64_t images, int64_t count, double threshold, int cl
   cpu::nms(p, run.threads);
   run.add("nms of " + std::to_string(count), keep);
   run.add("nms counts of " + std::to_string(count), kept);
+  const auto turned = turned_boxes<W>(images * count, 8 * sqrt(count), 40, 2000);
+  p.boxes = turned.data();
+  cpu::nms_rotated(p, run.threads);
+  run.add("nms_rotated of " + std::to_string(count), keep);
+  auto new_scores = unwritten<W>(most);
+  for (bool gaussian : {false, true}) {
+    cpu::soft_nms({run.dtype, in.data(), scores.data(), p.classes, count, most, gaussian, threshold, 0.5, -INFINITY, keep.data(), new_scores.data(), kept.data()}, run.threads);
+    run.add("soft_nms of " + std::to_string(count), keep);
+    run.add("soft_nms scores of " + std::to_string(count), new_scores);
+  }
 }
 
 // The C library's exp and log may differ in the last bit, here in coordinates of up to a few thousand.
@@ -221,6 +247,19 @@ void overlaps(const Run& run, int64_t rows, int64_t columns) {
 }
 
 template <class W>
+void rotated_overlaps(const Run& run, int64_t rows, int64_t columns) {
+  const auto first = turned_boxes<W>(rows, 100, 60, 200), second = turned_boxes<W>(columns, 100, 60, 200);
+  auto out = unwritten<W>(rows * columns), moves = unwritten<W>(rows * 5);
+  RotatedIou p{run.dtype, first.data(), second.data(), 1, rows, columns, Over::kUnion, out.data()};
+  cpu::box_iou_rotated(p, run.threads);
+  run.add("box_iou_rotated", out);
+  const auto grad = values<W>(rows * columns, 0);
+  p.out = moves.data();
+  cpu::box_iou_rotated_backward({p, grad.data(), rows * columns, columns, 1}, run.threads);
+  run.add("box_iou_rotated backward", moves);
+}
+
+template <class W>
 void coding(const Run& run) {
   constexpr int64_t kAnchors = 3001, kEach = 3, kRows = kAnchors * kEach;
   const auto anchors = boxes<W>(kAnchors, 100, 60, 0), in = boxes<W>(kRows, 100, 60, 200);
@@ -262,6 +301,7 @@ void every_op(const Run& run) {
     nms<T>(run, 1, 40001, 0.3, 1, 40001);
     propose<T>(run);
     for (int64_t columns : {1, 3, 41}) overlaps<T>(run, 9001, columns);
+    for (int64_t columns : {1, 41}) rotated_overlaps<T>(run, 2001, columns);
     coding<T>(run);
   }
   if constexpr (std::is_same_v<T, float>) anchors(run);
