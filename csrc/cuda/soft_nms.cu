@@ -234,14 +234,20 @@ void in_clumps(const SoftNms& p, const Queue& queue) {
   launch(soft_nms_forward_write<W>, ceil_div<int64_t>(p.max_output, kTile), kTile, queue, p, r);
 }
 
+// One block goes through the boxes once for each output, and finding the clumps compares every pair.
+bool clumps_pay(const SoftNms& p) {
+  const int64_t rounds = ceil_div<int64_t>(p.count, kTakers);
+  return p.max_output * rounds > 32 &&
+         p.max_output * device_attribute(cudaDevAttrMultiProcessorCount) > 24 * rounds;
+}
+
 }  // namespace
 
 void soft_nms(const SoftNms& p, const Queue& queue) {
   with_work_type(p.dtype, [&](auto zero) {
     using W = decltype(zero);
     // Scores that rise are not taken in their final order.
-    if (p.max_output * ceil_div<int64_t>(p.count, kTakers) > 32 && !Decay<W>::of(p).scores_may_rise())
-      return in_clumps<W>(p, queue);
+    if (clumps_pay(p) && !Decay<W>::of(p).scores_may_rise()) return in_clumps<W>(p, queue);
     const Shares shares{nullptr, nullptr, queue.allocate(p.count * sizeof(Candidate<W>))};
     launch(soft_nms_forward_take<W>, 1, kTakers, queue, p, shares, Ranking{});
   });
