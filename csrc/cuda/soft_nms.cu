@@ -30,8 +30,13 @@ struct Candidate {
 struct Clumps {
   int32_t* links;  // null if all boxes go to one block
 
+  // Shortens the path on the way, since boxes in a row would make it as long as the row.
   __device__ __forceinline__ int32_t root(int32_t box) const {
-    for (int32_t next; (next = __ldcg(links + box));) box = next;
+    for (int32_t next = __ldcg(links + box); next;) {
+      const int32_t after = __ldcg(links + next);
+      if (after) atomicMax(links + box, after);
+      box = next, next = after;
+    }
     return box;
   }
 
