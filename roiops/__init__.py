@@ -12,14 +12,19 @@ from roiops._boxes import decode_boxes, encode_boxes
 from roiops._match_boxes import match_boxes
 from roiops._nms import batched_nms, nms, padded_nms
 from roiops._propose import propose
-from roiops._pyramid import MultiScaleRoIAlign, pyramid_roi_align, pyramid_roi_pool
+from roiops._ps_roi import PSRoIAlign, PSRoIPool, ps_roi_align, ps_roi_pool
+from roiops._pyramid import MultiScaleRoIAlign, pyramid_roi_align, pyramid_roi_align_rotated, pyramid_roi_pool
 from roiops._roi_align import RoIAlign, roi_align
+from roiops._roi_align_rotated import RoIAlignRotated, roi_align_rotated
 from roiops._roi_pool import RoIPool, roi_pool
 
 __all__ = [
     "AnchorGenerator",
     "MultiScaleRoIAlign",
+    "PSRoIAlign",
+    "PSRoIPool",
     "RoIAlign",
+    "RoIAlignRotated",
     "RoIPool",
     "base_anchors",
     "batched_nms",
@@ -32,8 +37,12 @@ __all__ = [
     "padded_nms",
     "patch_torchvision",
     "propose",
+    "ps_roi_align",
+    "ps_roi_pool",
     "pyramid_roi_align",
+    "pyramid_roi_align_rotated",
     "pyramid_roi_pool",
     "roi_align",
+    "roi_align_rotated",
     "roi_pool",
 ]

@@ -37,11 +37,24 @@ def samples(count: int = 20, channels: int = 3, seed: int = 0) -> Samples:
     pyramid = [([fine, coarse], rois, 2, [0.25, 0.125]), ([fine, coarse], listed, (2, 3), [0.25, 0.125])]
     rpn = (deltas, torch.tensor([[70, 90], [60, 50]]), count // 2)
     weights = (10.0, 10.0, 5.0, 5.0)
+    turned, turned_others = torch.cat(
+        [corners, 2 + uniform(2, count, 2) * 40, uniform(2, count, 1) * 720 - 360], dim=2
+    )
+    turned_rois, turned_list = torch.cat([rois[:, :1], turned[:few]], dim=1), [turned[:4], turned_others[:3]]
+    parts = uniform(2, channels * 4, 14, 17) - 0.5
+    half_parts = parts.half().contiguous(memory_format=torch.channels_last)
     functions: dict[str, list[tuple[Any, ...]]] = {
         "roi_pool": [(fine, rois, 7, 0.25), (half, listed, (2, 3), 0.25), (fine, rois[:1], 2)],
         "roi_align": [(fine, rois, 7, 0.25), (half, listed, [2, 3], 0.25, 2, True), (fine, rois[:1], 2)],
         "pyramid_roi_pool": [(*pyramid[0], 20.0, 3), pyramid[1]],
         "pyramid_roi_align": [(*pyramid[0], 2, True, 20.0, 3), pyramid[1]],
+        "roi_align_rotated": [(fine, turned_rois, 7, 0.25), (half, turned_list, [2, 3], 0.25, 2)],
+        "pyramid_roi_align_rotated": [
+            ([fine, coarse], turned_rois, 2, [0.25, 0.125], 2, 20.0, 3),
+            ([fine, coarse], turned_list, (2, 3), [0.25, 0.125]),
+        ],
+        "ps_roi_align": [(parts, rois, 2, 0.25), (half_parts, listed, (1, 4), 0.25, 2)],
+        "ps_roi_pool": [(parts, rois, 2, 0.25), (half_parts, listed, [4, 1], 0.25)],
         "nms": [(boxes, scores, 0.3), (boxes.double(), scores.half(), 0.3, 4)],
         "batched_nms": [(boxes, scores, classes, 0.3), (boxes, scores, classes > 0, 0.3, 4)],
         "padded_nms": [
@@ -66,6 +79,9 @@ def samples(count: int = 20, channels: int = 3, seed: int = 0) -> Samples:
             roiops.MultiScaleRoIAlign(["a", "b"], 2, 2, canonical_scale=40),
             [(maps, listed, [(56, 68), (50, 60)])],
         ),
+        (roiops.RoIAlignRotated(2, 1, -1), [(fine, turned_rois), (fine, turned_list)]),
+        (roiops.PSRoIAlign(2, 1, -1), [(parts, rois), (parts, listed)]),
+        (roiops.PSRoIPool(2, 1), [(parts, rois), (parts, listed)]),
         (roiops.AnchorGenerator([32], [1, 2], 16), [(fine,), ([fine],)]),
     ]
     table: Samples = {name: (getattr(roiops, name), calls) for name, calls in functions.items()}

@@ -6,6 +6,8 @@ They take the arguments of their namesakes, and check none of them.
 from roiops.reference._boxes import box_iou, decode_boxes, encode_boxes, grid_anchors, match_boxes
 from roiops.reference._nms import batched_nms, nms, padded_nms, propose
 from roiops.reference._pooling import pyramid_roi_align, pyramid_roi_pool, roi_align, roi_pool
+from roiops.reference._ps_roi import ps_roi_align, ps_roi_pool
+from roiops.reference._rotated_pooling import pyramid_roi_align_rotated, roi_align_rotated
 
 __all__ = [
     "batched_nms",
@@ -17,8 +19,12 @@ __all__ = [
     "nms",
     "padded_nms",
     "propose",
+    "ps_roi_align",
+    "ps_roi_pool",
     "pyramid_roi_align",
+    "pyramid_roi_align_rotated",
     "pyramid_roi_pool",
     "roi_align",
+    "roi_align_rotated",
     "roi_pool",
 ]
