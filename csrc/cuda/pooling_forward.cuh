@@ -1,12 +1,8 @@
-// The forward pass of any pooling op. A block takes one patch of one RoI's bins for a slab of channels, lists
-// the taps once in shared memory, and gives each row of bins to a warp. Results pass through shared memory so
-// that stores are contiguous. Blocks go through all RoIs for one slab before the next, so that RoIs find each
-// other's cells in the L2 cache.
+// The forward pass of any pooling op. A block takes one patch of one RoI's bins for a slab of channels. A
+// pooler puts the results in shared memory, from where stores are contiguous. Blocks go through all RoIs for one
+// slab before the next, so that RoIs find each other's cells in the L2 cache.
 //
-// The loops have no case for NaN, or for taps that only pad a list. They keep a `probe` that turns NaN when
-// that may have mattered, and the block then does its work again by the op's exact rule for one element.
-//
-// An op supplies its accumulator `Partial`, the `taps` of a bin, a `recorder` and that rule, `element`.
+// An op supplies its exact rule for one `element`, and a `recorder`.
 #pragma once
 
 #include "cuda/pooling_rows.cuh"
@@ -45,12 +41,19 @@ constexpr int kForwardRows = 7;
 // It is odd, so that channels start in different banks.
 constexpr int kStagedPitch = kForwardRows * kPatchSide + 1;
 
-template <class T, int kSlab>
+// A block's work.
+struct Patch {
+  int64_t roi;
+  Window bins;
+  int channel, count;  // the slab's first, and how many it has
+  int pitch;           // from one row of staged bins to the next
+};
+
+template <class T, class Pooler>
 struct ForwardShared {
-  TapTable<Work<T>> down, across;
-  int level, image;
-  alignas(16) int redo[3];  // set by the taps down, by those across, and by the probe
-  T staged[kSlab][kStagedPitch];
+  typename Pooler::Tables tables;
+  alignas(16) int redo[3];  // a pooler writes all, and sets any if its results will not do
+  T staged[Pooler::kSlab][kStagedPitch];
 };
 
 struct ForwardGrid {
@@ -66,46 +69,56 @@ template <>
 constexpr int kForwardBlocks<float, ChannelLast<float>> = 3;
 #endif
 
-template <class T, class Op, class Layout>
-__global__ void __launch_bounds__(kForwardRows* kWarp, (kForwardBlocks<T, Layout>))
-    pooling_forward_patches(const __grid_constant__ Pooling p, const Op op, const ForwardGrid grid) {
+// The pooler for separable bins. It lists the taps once in shared memory, and gives each row of bins to a warp.
+//
+// The loops have no case for NaN, or for taps that only pad a list. They keep a `probe` that turns NaN when
+// that may have mattered, and the block then does its work again by the exact rule.
+//
+// The op supplies its accumulator `Partial` and the `taps` of a bin.
+template <class T, class Layout>
+struct ByRows {
   using W = Work<T>;
-  using Shared = ForwardShared<T, Layout::kSlab>;
-  ROIOPS_SHARED(Shared, shared);
-  const int warp = threadIdx.x / kWarp;
-  uint32_t block = blockIdx.x;
-  const Window bins = grid.patches.bins(p, grid.patches.count.take(block));
-  const int64_t index = grid.rois.take(block);
-  const int channel = block * Layout::kSlab, count = lesser(Layout::kSlab, p.channels - channel);
+  static constexpr int kSlab = Layout::kSlab, kBlocks = kForwardBlocks<T, Layout>;
 
-  if (warp < 2) {
-    const Roi<W> roi = read_roi<W>(p, index);
-    const bool listed = roi.usable() && list_taps(p, op, roi, warp, warp ? bins.x : bins.y,
-                                                  warp ? shared.across : shared.down);
-    if (threadIdx.x % kWarp == 0) shared.redo[warp] = !listed;
-    if (threadIdx.x == 0) shared.level = roi.level, shared.image = roi.image, shared.redo[2] = 0;
-  }
-  __syncthreads();
+  struct Tables {
+    TapTable<W> down, across;
+    int level, image;
+  };
 
-  if (warp < bins.y.size() && !shared.redo[0] && !shared.redo[1]) {
-    const int rows = shared.down.counts[warp];
-    const Level& level = p.levels[shared.level];
+  template <class Op>
+  __device__ __forceinline__ static void pool(const Pooling& p, const Op& op, const Patch& patch,
+                                              ForwardShared<T, ByRows>& shared) {
+    const int warp = threadIdx.x / kWarp;
+    const Window bins = patch.bins;
+    Tables& tables = shared.tables;
+    if (warp < 2) {
+      const Roi<W> roi = read_roi<W>(p, patch.roi);
+      const bool listed = roi.usable() && list_taps(p, op, roi, warp, warp ? bins.x : bins.y,
+                                                    warp ? tables.across : tables.down);
+      if (threadIdx.x % kWarp == 0) shared.redo[warp] = !listed;
+      if (threadIdx.x == 0) tables.level = roi.level, tables.image = roi.image, shared.redo[2] = 0;
+    }
+    __syncthreads();
+    if (warp >= bins.y.size() || shared.redo[0] || shared.redo[1]) return;
+
+    const int rows = tables.down.counts[warp];
+    const Level& level = p.levels[tables.level];
     W probe = 0;
 #pragma unroll 1
-    for (int first = 0; first < Layout::kSlab && first < count; first += Layout::kLanes * Layout::kChannels) {
+    for (int first = 0; first < kSlab && first < patch.count; first += Layout::kLanes * Layout::kChannels) {
       const int c = first + threadIdx.x % Layout::kLanes * Layout::kChannels;
       const auto recorder =
-          op.recorder(p, {index, channel + c, bins.y.begin + warp, bins.x.begin}, shared.level);
-      T* staged = &shared.staged[c][warp * grid.patches.columns];
-      const BinRow<T> row{plane_of<const T>(level, shared.image, channel + first),
+          op.recorder(p, {patch.roi, patch.channel + c, bins.y.begin + warp, bins.x.begin}, tables.level);
+      T* staged = &shared.staged[c][warp * patch.pitch];
+      const BinRow<T> row{plane_of<const T>(level, tables.image, patch.channel + first),
                           level,
-                          count - first,
+                          patch.count - first,
                           bins.x.size(),
-                          shared.down.of_bin[warp],
+                          tables.down.of_bin[warp],
                           rows,
-                          shared.across};
+                          tables.across};
       Layout::template pool<typename Op::Partial>(row, probe, [&](int column, const auto& results) {
-        const bool found = rows > 0 && shared.across.counts[column] > 0;
+        const bool found = rows > 0 && tables.across.counts[column] > 0;
 #pragma unroll
         for (int i = 0; i < Layout::kChannels; ++i) {
           results[i].finish(probe);
@@ -116,6 +129,18 @@ __global__ void __launch_bounds__(kForwardRows* kWarp, (kForwardBlocks<T, Layout
     }
     if (probe != probe) atomicOr(&shared.redo[2], 1);
   }
+};
+
+template <class T, class Op, class Pooler>
+__global__ void __launch_bounds__(kForwardRows* kWarp, Pooler::kBlocks)
+    pooling_forward_patches(const __grid_constant__ Pooling p, const Op op, const ForwardGrid grid) {
+  using Shared = ForwardShared<T, Pooler>;
+  ROIOPS_SHARED(Shared, shared);
+  uint32_t block = blockIdx.x;
+  const Window bins = grid.patches.bins(p, grid.patches.count.take(block));
+  const int64_t index = grid.rois.take(block);
+  const int channel = block * Pooler::kSlab, count = lesser(Pooler::kSlab, p.channels - channel);
+  Pooler::pool(p, op, {index, bins, channel, count, grid.patches.columns}, shared);
   __syncthreads();
 
   // A thread keeps to one bin, and consecutive threads write consecutive elements.
@@ -144,29 +169,30 @@ __global__ void __launch_bounds__(kForwardRows* kWarp, (kForwardBlocks<T, Layout
   });
 }
 
-template <class T, class Layout, class Op>
+template <class T, class Pooler, class Op>
 void forward_by_patches(const Pooling& p, Op op, Stream stream) {
   const Patches patches = Patches::of(p, kForwardRows);
   const ForwardGrid grid{patches, Divisor::of(p.roi_count), Divisor::of(patches.columns),
                          Divisor::of(patches.rows * patches.columns)};
-  launch(pooling_forward_patches<T, Op, Layout>,
-         p.roi_count * patches.count.value * ceil_div(p.channels, Layout::kSlab),
+  launch(pooling_forward_patches<T, Op, Pooler>,
+         p.roi_count * patches.count.value * ceil_div(p.channels, Pooler::kSlab),
          greater(patches.rows, 2) * kWarp, stream, p, op, grid);
 }
 
-template <class T, class Op>
+// `Packs` pools what ChannelLast reads, and `Planes` what Planar does.
+template <class T, class Packs = ByRows<T, ChannelLast<T>>, class Planes = ByRows<T, Planar<T>>, class Op>
 void forward(const Pooling& p, Op op, const Allocate& allocate, Stream stream) {
   // Patches need channels and bins to share their taps among, and a call that is more than one wave of
   // threads.
   const Elements elements = Elements::of(p);
   if (in_blocks(p.channels >= 12 && p.bins_y * p.bins_x >= 9 &&
                 elements.count > int64_t{1024} * device_attribute(cudaDevAttrMultiProcessorCount))) {
-    if (ChannelLast<T>::reads(p)) return forward_by_patches<T, ChannelLast<T>>(p, op, stream);
+    if (ChannelLast<T>::reads(p)) return forward_by_patches<T, Packs>(p, op, stream);
     if (crowding(p) >= 2 && p.channels % ChannelLast<T>::kChannels == 0 &&
         p.channels >= ChannelLast<T>::kSlab / 2) {
-      return forward_by_patches<T, ChannelLast<T>>(channel_last_copy<T>(p, allocate, stream), op, stream);
+      return forward_by_patches<T, Packs>(channel_last_copy<T>(p, allocate, stream), op, stream);
     }
-    if (Planar<T>::reads(p)) return forward_by_patches<T, Planar<T>>(p, op, stream);
+    if (Planar<T>::reads(p)) return forward_by_patches<T, Planes>(p, op, stream);
   }
   launch(pooling_forward_elements<T, Op>, elements.blocks(), kElementThreads, stream, p, op, elements);
 }
