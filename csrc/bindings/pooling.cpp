@@ -1,5 +1,7 @@
 #include "bindings/call.h"
+#include "common/ps_roi.h"
 #include "common/roi_align.h"
+#include "common/roi_align_rotated.h"
 #include "common/roi_pool.h"
 
 namespace roiops::bindings {
@@ -8,9 +10,11 @@ namespace {
 using Levels = const std::vector<Tensor>&;
 using Numbers = const std::vector<double>&;
 
+enum class Kind { kUpright, kRotated, kPositionSensitive };
+
 // Going backward, `levels` take the gradient and `pooled` is the output's.
 Pooling describe(const Call& call, Levels levels, Numbers scales, Numbers min_areas, const Tensor& rois,
-                 const Tensor& pooled, bool backward) {
+                 const Tensor& pooled, bool backward, Kind kind = Kind::kUpright) {
   const size_t count = levels.size();
   require(count > 0 && count <= kMaxLevels && scales.size() == count && min_areas.size() == count, "levels",
           "to be 1 to 8, each with a scale and a least area");
@@ -18,13 +22,16 @@ Pooling describe(const Call& call, Levels levels, Numbers scales, Numbers min_ar
   p.dtype = dtype_of(pooled.element);
   p.images = int(levels[0].size(-4)), p.channels = int(pooled.size(-3)), p.roi_count = pooled.size(-4);
   p.bins_y = int(pooled.size(-2)), p.bins_x = int(pooled.size(-1));
-  p.rois = call.dense("rois", rois, pooled.work(), {p.roi_count, 5});
+  p.roi_columns = kind == Kind::kRotated ? 6 : 5;
+  require(kind != Kind::kPositionSensitive || count == 1, "levels", "to be one map");
+  const int64_t channels = kind == Kind::kPositionSensitive ? ps_channels(p) : p.channels;
+  p.rois = call.dense("rois", rois, pooled.work(), {p.roi_count, p.roi_columns});
   p.pooled = call.dense("pooled", pooled, pooled.element, {p.roi_count, p.channels, p.bins_y, p.bins_x});
   uint32_t first_cell = 0;
   for (size_t i = 0; i < count; ++i) {
     const Tensor& level = levels[i];
     const int height = int(level.size(-2)), width = int(level.size(-1));
-    void* data = call.strided("levels", level, pooled.element, {p.images, p.channels, height, width});
+    void* data = call.strided("levels", level, pooled.element, {p.images, channels, height, width});
     require(!call.on_cuda() || height == 1 || level.stride(-2) == width * level.stride(-1), "levels",
             "to have one step from each cell to the next");
     p.levels[p.level_count++] = {
@@ -61,6 +68,33 @@ void roi_align(Levels levels, Numbers scales, Numbers min_areas, const Tensor& r
       [&](const auto& on) { backward ? roi_align_backward(p, how, on) : roi_align_forward(p, how, on); });
 }
 
+void roi_align_rotated(Levels levels, Numbers scales, Numbers min_areas, const Tensor& rois,
+                       const Tensor& pooled, bool backward, int ratio) {
+  const Call call(pooled);
+  const Pooling p = describe(call, levels, scales, min_areas, rois, pooled, backward, Kind::kRotated);
+  call.run([&](const auto& on) {
+    backward ? roi_align_rotated_backward(p, ratio, on) : roi_align_rotated_forward(p, ratio, on);
+  });
+}
+
+void ps_roi_align(Levels levels, Numbers scales, Numbers min_areas, const Tensor& rois, const Tensor& pooled,
+                  bool backward, int ratio) {
+  const Call call(pooled);
+  const Pooling p =
+      describe(call, levels, scales, min_areas, rois, pooled, backward, Kind::kPositionSensitive);
+  call.run([&](const auto& on) {
+    backward ? ps_roi_align_backward(p, ratio, on) : ps_roi_align_forward(p, ratio, on);
+  });
+}
+
+void ps_roi_pool(Levels levels, Numbers scales, Numbers min_areas, const Tensor& rois, const Tensor& pooled,
+                 bool backward) {
+  const Call call(pooled);
+  const Pooling p =
+      describe(call, levels, scales, min_areas, rois, pooled, backward, Kind::kPositionSensitive);
+  call.run([&](const auto& on) { backward ? ps_roi_pool_backward(p, on) : ps_roi_pool_forward(p, on); });
+}
+
 const Family family([](py::module_& module) {
   const auto define = [&](const char* name, auto function, auto... options) {
     module.def(name, function, py::kw_only(), "levels"_a, "scales"_a, "min_areas"_a, "rois"_a, "pooled"_a,
@@ -68,6 +102,9 @@ const Family family([](py::module_& module) {
   };
   define("roi_pool", roi_pool, "argmax"_a);
   define("roi_align", roi_align, "sampling_ratio"_a, "aligned"_a);
+  define("roi_align_rotated", roi_align_rotated, "sampling_ratio"_a);
+  define("ps_roi_align", ps_roi_align, "sampling_ratio"_a);
+  define("ps_roi_pool", ps_roi_pool);
 });
 
 }  // namespace

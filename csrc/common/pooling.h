@@ -21,10 +21,11 @@ struct Pooling {
   int level_count;
   DType dtype;
   int images, channels;
-  const void* rois;  // [roi_count, 5] in the working precision
+  const void* rois;  // [roi_count, roi_columns] in the working precision
   int64_t roi_count;
   int bins_y, bins_x;
-  void* pooled;  // [roi_count, channels, bins_y, bins_x]: the output, or its gradient
+  void* pooled;         // [roi_count, channels, bins_y, bins_x]: the output, or its gradient
+  int roi_columns = 5;  // 6 for rotated RoIs
 };
 
 // The half-open range [begin, end).
@@ -46,14 +47,27 @@ struct Window {
   ROIOPS_INLINE Window within(Window other) const { return {y.within(other.y), x.within(other.x)}; }
 };
 
-template <class W>
-struct Roi {
+// The map that a RoI of any shape reads.
+struct RoiPlace {
   bool has_image;  // the image index is whole and in range
   bool finite;
   int image, level;
-  Box<W> box;  // in cells of its level
 
   ROIOPS_INLINE bool usable() const { return has_image && finite; }
+
+  // Sets all but `finite`.
+  template <class W>
+  ROIOPS_INLINE void locate(const Pooling& p, W image_index, W box_area) {
+    image = static_cast<int>(clamp(image_index, W(0), W(greater(p.images - 1, 0))));
+    has_image = W(image) == image_index && p.images > 0;
+    level = 0;
+    while (level + 1 < p.level_count && box_area >= W(p.levels[level + 1].min_area)) ++level;
+  }
+};
+
+template <class W>
+struct Roi : RoiPlace {
+  Box<W> box;  // in cells of its level
 };
 
 template <class W>
@@ -61,10 +75,7 @@ ROIOPS_INLINE Roi<W> read_roi(const Pooling& p, int64_t index) {
   const W* row = static_cast<const W*>(p.rois) + 5 * index;
   const Box<W> box{row[1], row[2], row[3], row[4]};
   Roi<W> roi;
-  roi.image = static_cast<int>(clamp(row[0], W(0), W(greater(p.images - 1, 0))));
-  roi.has_image = W(roi.image) == row[0] && p.images > 0;
-  roi.level = 0;
-  while (roi.level + 1 < p.level_count && area(box) >= W(p.levels[roi.level + 1].min_area)) ++roi.level;
+  roi.locate(p, row[0], area(box));
   const W scale = W(p.levels[roi.level].scale);
   roi.box = {box.x1 * scale, box.y1 * scale, box.x2 * scale, box.y2 * scale};
   roi.finite =

@@ -18,6 +18,31 @@ struct Sample {
   W low_weight, high_weight;
 };
 
+// On an axis of `size` cells. The two weights add up to `share`.
+template <class W>
+ROIOPS_INLINE Sample<W> sample_at(W raw, int size, W share) {
+  if (!(raw >= -1 && raw <= W(size))) return {};
+  const W inside = clamp(raw, W(0), W(size - 1));
+  const int low = static_cast<int>(inside);
+  const W fraction = inside - W(low);
+  return {low, lesser(low + 1, size - 1), (1 - fraction) * share, fraction * share};
+}
+
+// Cells that include all those which samples from `low` to `high` touch.
+template <class W>
+ROIOPS_INLINE Span cells_between(W low, W high, int size) {
+  if (!(high >= -1 && low <= W(size))) return {};
+  return {static_cast<int>(clamp(low, W(0), W(size - 1))),
+          lesser(static_cast<int>(clamp(high, W(0), W(size))) + 2, size)};
+}
+
+template <class W>
+ROIOPS_INLINE int samples_in(W bin_size, int ratio) {
+  // Past 2^30 samples, each weighs too little to matter.
+  const int one_per_cell = static_cast<int>(clamp<W>(ceil(bin_size), W(0), W(1 << 30)));
+  return ratio > 0 ? ratio : one_per_cell;
+}
+
 template <class W>
 struct AlignAxis {
   W start, bin_size;
@@ -33,12 +58,7 @@ struct AlignAxis {
 
   // The weights include the division by the number of samples.
   ROIOPS_INLINE Sample<W> sample(int bin, int index) const {
-    const W raw = position(bin, index);
-    if (!(raw >= -1 && raw <= W(size))) return {};
-    const W inside = clamp(raw, W(0), W(size - 1));
-    const int low = static_cast<int>(inside);
-    const W fraction = inside - W(low);
-    return {low, lesser(low + 1, size - 1), (1 - fraction) * share, fraction * share};
+    return sample_at(position(bin, index), size, share);
   }
 
   // Samples of a bin that include all those able to touch `cells`. A huge box has any number of samples, but
@@ -62,10 +82,7 @@ struct AlignAxis {
   ROIOPS_INLINE Span reach(Span bins) const {
     if (samples == 0) return {};
     const W first = position(bins.begin, 0), last = position(bins.end - 1, samples - 1);
-    const W low = lesser(first, last), high = greater(first, last);
-    if (!(high >= -1 && low <= W(size))) return {};
-    return {static_cast<int>(clamp(low, W(0), W(size - 1))),
-            lesser(static_cast<int>(clamp(high, W(0), W(size))) + 2, size)};
+    return cells_between(lesser(first, last), greater(first, last), size);
   }
 
   // What `sample` gives a cell of the map, summed over a bin.
@@ -90,9 +107,7 @@ template <class W>
 ROIOPS_INLINE AlignAxis<W> align_axis(W low, W high, int bins, int size, Sampling sampling) {
   const W shift = sampling.aligned ? W(0.5) : W(0), start = low - shift, extent = (high - shift) - start;
   const W bin_size = (sampling.aligned ? extent : greater(extent, W(1))) / W(bins);
-  // Past 2^30 samples, each weighs too little to matter.
-  const int one_per_cell = static_cast<int>(clamp<W>(ceil(bin_size), W(0), W(1 << 30)));
-  const int samples = sampling.ratio > 0 ? sampling.ratio : one_per_cell;
+  const int samples = samples_in(bin_size, sampling.ratio);
   return {start,
           bin_size,
           samples,
