@@ -52,12 +52,12 @@ def checked_pair(name: str, value: Any, require: Callable[[str, Any], None]) -> 
     return list(value)
 
 
-def as_rois(boxes: Tensor | list[Tensor], features: Tensor) -> Tensor:
-    """`boxes` as `[K, 5]`, numbering the images of a list."""
+def as_rois(boxes: Tensor | list[Tensor], features: Tensor, columns: int = 4) -> Tensor:
+    """`boxes` as `[K, 1 + columns]`, numbering the images of a list."""
     if isinstance(boxes, Tensor):
         return boxes
     if not torch.jit.is_scripting():
-        _check_box_list(boxes, features)
+        _check_box_list(boxes, features, columns)
     # The boxes' own dtype may be too narrow to hold an image index.
     dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
     rois = [
@@ -65,21 +65,23 @@ def as_rois(boxes: Tensor | list[Tensor], features: Tensor) -> Tensor:
         for image, part in enumerate(boxes)
     ]
     if len(rois) == 0:
-        return features.new_empty([0, 5], dtype=dtype)
+        return features.new_empty([0, 1 + columns], dtype=dtype)
     return rois[0] if len(rois) == 1 else torch.cat(rois)
 
 
-def _check_box_list(boxes: list[Tensor], features: Tensor) -> None:
+def _check_box_list(boxes: list[Tensor], features: Tensor, columns: int) -> None:
     if not isinstance(boxes, (list, tuple)):
-        raise TypeError(
-            f"boxes must be a [K, 5] tensor or a list of [L, 4] tensors, got {type(boxes).__name__}"
-        )
+        needed = f"a [K, {1 + columns}] tensor or a list of [L, {columns}] tensors"
+        raise TypeError(f"boxes must be {needed}, got {type(boxes).__name__}")
     checks.require_tensor("input", features)
     if features.dim() == 4 and len(boxes) > features.shape[0]:
         raise IndexError(f"boxes must list at most the batch's {features.shape[0]} images, got {len(boxes)}")
     for image, part in enumerate(boxes):
         name = f"boxes[{image}]"
         checks.require_tensor(name, part)
-        checks.check_boxes(name, part)
+        if columns == 4:
+            checks.check_boxes(name, part)
+        else:
+            checks.check_shape(name, part, ["N", columns], " as (cx, cy, w, h, angle)")
         checks.check_beside(name, part, "the features", features)
         checks.require_storage(part)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
@@ -16,6 +17,17 @@ from roiops._runtime.registry import Function, register
 MAX_BINS = 2**14  # along one side of the output
 MAX_SIDE = 2**24  # images, channels, rows or columns: float32 counts exactly up to here
 MAX_CELLS = 2**32 - 1  # in one channel of one image, over all levels: the argmax is 32 bits
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The shapes that an op takes."""
+
+    columns: tuple[str, ...] = ("image", "x1", "y1", "x2", "y2")
+    position_sensitive: bool = False  # each bin of each output channel reads a channel of its own
+
+
+UPRIGHT = Kind()
 
 
 @lru_cache(maxsize=256)
@@ -45,10 +57,13 @@ def _check_values(name: str, shape_name: str, tensor: Tensor) -> None:
         checks.check_floats(name, tensor)
 
 
-def _count_rois(rois: Tensor, name: str, values: Tensor, levels: int, scales: Sequence[float]) -> int:
+def _count_rois(
+    rois: Tensor, name: str, values: Tensor, levels: int, scales: Sequence[float], kind: Kind
+) -> int:
     shape = rois.shape
-    if len(shape) != 2 or shape[1] != 5:
-        raise ValueError(f"boxes must be [K, 5] as (image, x1, y1, x2, y2), got {list(shape)}")
+    if len(shape) != 2 or shape[1] != len(kind.columns):
+        needed = f"[K, {len(kind.columns)}] as ({', '.join(kind.columns)})"
+        raise ValueError(f"boxes must be {needed}, got {list(shape)}")
     checks.check_real("boxes", rois)
     checks.check_beside("boxes", rois, name, values)
     if len(scales) != levels:
@@ -69,7 +84,7 @@ def _check_sizes(shapes: Sequence[Sequence[int]], roi_count: int) -> None:
 
 
 def _output_shape(
-    features: list[Tensor], rois: Tensor, size: Sequence[int], scales: Sequence[float]
+    features: list[Tensor], rois: Tensor, size: Sequence[int], scales: Sequence[float], kind: Kind
 ) -> tuple[int, int, int, int]:
     if not 1 <= len(features) <= native.core.max_levels:
         raise ValueError(f"features must be 1 to {native.core.max_levels} maps, got {len(features)}")
@@ -84,23 +99,34 @@ def _output_shape(
         if level.shape[:2] != first.shape[:2]:
             needed = f"the images and channels of features[0] ({list(first.shape[:2])})"
             raise ValueError(f"{name} must have {needed}, got {list(level.shape[:2])}")
-    count = _count_rois(rois, "the features", first, len(features), scales)
+    count = _count_rois(rois, "the features", first, len(features), scales, kind)
     if len(size) != 2 or not (1 <= size[0] <= MAX_BINS and 1 <= size[1] <= MAX_BINS):
         raise ValueError(f"output_size must be a height and a width from 1 to {MAX_BINS:,}, got {size}")
-    return count, first.shape[1], size[0], size[1]
+    channels = first.shape[1]
+    if kind.position_sensitive:
+        if checks.differ(channels % (size[0] * size[1]), 0):
+            needed = f"a multiple of output_size's {size[0]} x {size[1]} bins as its channels"
+            raise ValueError(f"input must have {needed}, got {list(first.shape)}")
+        channels //= size[0] * size[1]
+    return count, channels, size[0], size[1]
 
 
 def output(
-    features: list[Tensor], rois: Tensor, size: Sequence[int], scales: Sequence[float], *_: Any
+    features: list[Tensor],
+    rois: Tensor,
+    size: Sequence[int],
+    scales: Sequence[float],
+    *_: Any,
+    kind: Kind = UPRIGHT,
 ) -> Tensor:
-    shape = _output_shape(features, rois, size, scales)
+    shape = _output_shape(features, rois, size, scales, kind)
     return features[0].new_empty(*shape)
 
 
 def checked_output(
-    features: list[Tensor], rois: Tensor, size: Sequence[int], scales: Sequence[float]
+    features: list[Tensor], rois: Tensor, size: Sequence[int], scales: Sequence[float], kind: Kind = UPRIGHT
 ) -> Tensor:
-    shape = _output_shape(features, rois, size, scales)
+    shape = _output_shape(features, rois, size, scales, kind)
     for level in features:
         if not 0 < level.numel() <= MAX_SIDE or shape[0] > MAX_SIDE:  # or else no limit is near
             _check_sizes([each.shape for each in features], shape[0])
@@ -147,23 +173,31 @@ def forward(
 
 
 def _gradient_shapes(
-    grad: Tensor, rois: Tensor, sizes: Sequence[int], scales: Sequence[float]
+    grad: Tensor, rois: Tensor, sizes: Sequence[int], scales: Sequence[float], kind: Kind
 ) -> list[tuple[int, int, int, int]]:
     _check_values("grad", "[K, C, height, width]", grad)
     levels, odd = divmod(len(sizes), 2)
     if not odd or not 1 <= levels <= native.core.max_levels:
         raise ValueError(f"sizes must be the batch, then each level's height and width, got {sizes}")
-    count, (rows, channels, _, _) = _count_rois(rois, "grad", grad, levels, scales), grad.shape
+    count, (rows, channels, down, across) = _count_rois(rois, "grad", grad, levels, scales, kind), grad.shape
     if checks.differ(rows, count):
         raise ValueError(f"grad must have a row for each of the {count} boxes, got {list(grad.shape)}")
+    if kind.position_sensitive:
+        channels *= down * across
     return [(sizes[0], channels, sizes[at], sizes[at + 1]) for at in range(1, len(sizes), 2)]
 
 
 def gradients(
-    grad: Tensor, rois: Tensor, sizes: Sequence[int], channels_last: bool, scales: Sequence[float], *_: Any
+    grad: Tensor,
+    rois: Tensor,
+    sizes: Sequence[int],
+    channels_last: bool,
+    scales: Sequence[float],
+    *_: Any,
+    kind: Kind = UPRIGHT,
 ) -> list[Tensor]:
     """The outputs of a backward op."""
-    return _allocate(grad, _gradient_shapes(grad, rois, sizes, scales), channels_last)
+    return _allocate(grad, _gradient_shapes(grad, rois, sizes, scales, kind), channels_last)
 
 
 def _allocate(like: Tensor, shapes: Sequence[Sequence[int]], channels_last: bool) -> list[Tensor]:
@@ -183,10 +217,11 @@ def backward(
     channels_last: bool,
     scales: Sequence[float],
     min_cells: float,
+    kind: Kind = UPRIGHT,
     **options: Any,
 ) -> list[Tensor]:
     """The gradient of each level. `options` are the kernel's own arguments."""
-    shapes = _gradient_shapes(grad, rois, sizes, scales)
+    shapes = _gradient_shapes(grad, rois, sizes, scales, kind)
     if min(sizes) < 1 or max(*sizes, grad.numel()) > MAX_BINS or not grad.numel():  # or else no limit is near
         _check_sizes(shapes, rois.shape[0])
         checks.check_at_most("the height and the width of grad", max(grad.shape[2:]), MAX_BINS)
@@ -225,33 +260,39 @@ def _onnx(
 
 
 def register_forward(
-    name: str, options: str, kernel: Function, gradient: Function, node: Function
+    name: str, options: str, kernel: Function, gradient: Function, node: Function | None, kind: Kind = UPRIGHT
 ) -> tuple[Function, Function]:
     """Defines `NAME` for one map, and `pyramid_NAME`, whose arguments the functions take.
 
+    A position-sensitive op has no pyramid, so its second function only takes a pyramid of one level.
+
     Args:
-        node: the ONNX node for one level. It takes the level, images, scaled boxes, size and options.
+        node: the ONNX node for one level, if there is one. It takes the level, images, scaled boxes, size and
+            options.
     """
 
     def on_one_map(function: Function) -> Function:
         return lambda input, rois, size, scale, *rest: function([input], rois, size, [scale], 1.0, *rest)
 
+    outputs = partial(output, kind=kind)
     single = register(
         f"{name}(Tensor input, Tensor rois, SymInt[2] output_size, float spatial_scale{options}) -> Tensor",
         kernel=on_one_map(kernel),
-        outputs=on_one_map(output),
-        onnx=on_one_map(partial(_onnx, node)),
+        outputs=on_one_map(outputs),
+        onnx=on_one_map(partial(_onnx, node)) if node else None,
         gradient=lambda compute, input, rois, size, scale, *rest: gradient(
             compute, [input], rois, size, [scale], 1.0, *rest
         ),
         differentiable=["input"],
     )
+    if kind.position_sensitive:
+        return single, lambda maps, rois, size, scales, _, *rest: single(*maps, rois, size, *scales, *rest)
     return single, register(
         f"pyramid_{name}(Tensor[] features, Tensor rois, SymInt[2] output_size, float[] scales,"
         f" float min_cells{options}) -> Tensor",
         kernel=kernel,
-        outputs=output,
-        onnx=partial(_onnx, node),
+        outputs=outputs,
+        onnx=partial(_onnx, node) if node else None,
         gradient=gradient,
         differentiable=["features"],
     )

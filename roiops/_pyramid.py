@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from roiops import _roi_align, _roi_pool
+from roiops import _roi_align, _roi_align_rotated, _roi_pool
 from roiops._arguments import as_rois, int_pair
 from roiops._runtime import checks
 
@@ -45,6 +45,27 @@ def pyramid_roi_align(
             features, rois, size, scales, min_cells, sampling_ratio, aligned
         )
     return _roi_align.pyramid_op(features, rois, size, scales, min_cells, sampling_ratio, aligned)
+
+
+def pyramid_roi_align_rotated(
+    features: list[Tensor],
+    boxes: Tensor | list[Tensor],
+    output_size: int | tuple[int, int] | list[int],
+    scales: list[float],
+    sampling_ratio: int = -1,
+    canonical_scale: float = 224.0,
+    canonical_level: int = 4,
+) -> Tensor:
+    """`roi_align_rotated`, each box from the level that suits its `w * h`, as in `pyramid_roi_align`."""
+    if not torch.jit.is_scripting():
+        _require_types(features, canonical_scale, canonical_level)
+    rois, size = as_rois(boxes, features[0], 5), int_pair(output_size)
+    min_cells = canonical_scale / 2.0**canonical_level
+    if torch.jit.is_scripting():
+        return torch.ops.roiops.pyramid_roi_align_rotated(
+            features, rois, size, scales, min_cells, sampling_ratio
+        )
+    return _roi_align_rotated.pyramid_op(features, rois, size, scales, min_cells, sampling_ratio)
 
 
 def pyramid_roi_pool(

@@ -1,16 +1,13 @@
 """RoIAlign, as in Mask R-CNN."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from roiops import _pooling
 from roiops._arguments import as_rois, int_pair
-from roiops._runtime import checks, native, onnx
-from roiops._runtime.registry import Function, register
-from roiops._runtime.transforms import attach
+from roiops._linear_pooling import register_linear
+from roiops._runtime import checks, onnx
 
 torch.fx.wrap("as_rois")
 torch.fx.wrap("int_pair")
@@ -70,47 +67,12 @@ class RoIAlign(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 
-def _checked(sampling_ratio: int) -> int:
+def checked_ratio(sampling_ratio: int) -> int:
     checks.check_at_most("sampling_ratio", sampling_ratio, MAX_SAMPLING_RATIO)
     return sampling_ratio if sampling_ratio > 0 else 0
 
 
-def _align(
-    features: list[Tensor],
-    rois: Tensor,
-    size: Sequence[int],
-    scales: Sequence[float],
-    min_cells: float,
-    ratio: int,
-    aligned: bool,
-) -> Tensor:
-    out, kernel = _pooling.checked_output(features, rois, size, scales), native.core.roi_align
-    return _pooling.forward(
-        kernel, features, rois, scales, min_cells, out, sampling_ratio=_checked(ratio), aligned=aligned
-    )
-
-
-def _backward(*arguments: Any) -> list[Tensor]:
-    *shared, ratio, aligned = arguments
-    return _pooling.backward(native.core.roi_align, *shared, sampling_ratio=_checked(ratio), aligned=aligned)
-
-
-# The op is linear in the features, so each pass is the other's derivative.
-def _gradient(
-    compute: Function, features: list[Tensor], rois: Tensor, _: Sequence[int], *rest: Any
-) -> Tensor:
-    out, layout = compute(), _pooling.layout_of(features)
-    return attach([out], features, [rois], lambda grad, rois: _backward_op(grad, rois, *layout, *rest))[0]
-
-
-def _backward_gradient(
-    compute: Function, grad: Tensor, rois: Tensor, _: Sequence[int], __: bool, *rest: Any
-) -> list[Tensor]:
-    size = list(grad.shape[2:])
-    return attach(compute(), [grad], [rois], lambda *some: [pyramid_op(some[:-1], some[-1], size, *rest)])
-
-
-def _onnx_node(
+def onnx_node(
     level: Tensor, images: Tensor, boxes: Tensor, size: Sequence[int], ratio: int, aligned: bool
 ) -> Tensor:
     if ratio <= 0:  # or an inverted box would ask for a negative number of samples
@@ -124,18 +86,14 @@ def _onnx_node(
         dtype=boxes.dtype,
         output_height=size[0],
         output_width=size[1],
-        sampling_ratio=_checked(ratio),
+        sampling_ratio=checked_ratio(ratio),
         coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
     )
 
 
-_OPTIONS = ", int sampling_ratio, bool aligned"
-_op, pyramid_op = _pooling.register_forward("roi_align", _OPTIONS, _align, _gradient, _onnx_node)
-_backward_op = register(
-    "roi_align_backward(Tensor grad, Tensor rois, SymInt[] sizes, bool channels_last, float[] scales,"
-    f" float min_cells{_OPTIONS}) -> Tensor[]",
-    kernel=_backward,
-    outputs=_pooling.gradients,
-    gradient=_backward_gradient,
-    differentiable=["grad"],
+_op, pyramid_op = register_linear(
+    "roi_align",
+    ", int sampling_ratio, bool aligned",
+    lambda ratio, aligned: {"sampling_ratio": checked_ratio(ratio), "aligned": aligned},
+    onnx_node,
 )

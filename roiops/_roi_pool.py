@@ -77,11 +77,16 @@ def _attach(
     return attach([out], features, [rois, argmax], lambda *some: _backward_op(*some, *settings))[0]
 
 
-def _onnx_node(level: Tensor, images: Tensor, boxes: Tensor, size: Sequence[int]) -> Tensor:
-    """The node would cut bins in floats, and read a cell too many. So each bin goes to it as a RoI."""
+def onnx_rounded(boxes: Tensor) -> Tensor:
+    """As int64, with halves away from 0."""
     boxes = boxes.clamp(-(2.0**40), 2.0**40)
     whole = boxes.long()
-    cells = whole + (2 * (boxes - whole.to(boxes.dtype))).long()  # halves round away from 0
+    return whole + (2 * (boxes - whole.to(boxes.dtype))).long()
+
+
+def _onnx_node(level: Tensor, images: Tensor, boxes: Tensor, size: Sequence[int]) -> Tensor:
+    """The node would cut bins in floats, and read a cell too many. So each bin goes to it as a RoI."""
+    cells = onnx_rounded(boxes)
     top, bottom = _onnx_bins(cells[:, 1:2], cells[:, 3:4], size[0])
     left, right = _onnx_bins(cells[:, 0:1], cells[:, 2:3], size[1])
     columns = (images[:, None, None], left[:, None], top[..., None], right[:, None], bottom[..., None])

@@ -10,14 +10,14 @@ from torch import Tensor
 from roiops.reference._shared import as_rois, pair, work
 
 
-def _round_away(value: float) -> int:
+def round_away(value: float) -> int:
     whole = math.floor(abs(Fraction(value)) + Fraction(1, 2))
     return -whole if value < 0 else whole
 
 
 def _pool_bins(low: float, high: float, bins: int, size: int) -> list[slice]:
-    start = _round_away(low)
-    extent = max(_round_away(high) - start + 1, 1)
+    start = round_away(low)
+    extent = max(round_away(high) - start + 1, 1)
     edges = [(start + i * extent // bins, start - (-(i + 1) * extent // bins)) for i in range(bins)]
     return [slice(min(max(begin, 0), size), min(max(end, 0), size)) for begin, end in edges]
 
@@ -31,18 +31,21 @@ def _maximum(cells: Tensor) -> Tensor:
     return cells.gather(1, winner[:, None])[:, 0]
 
 
-def _each_roi(
+def each_roi(
     pool: Callable[[Tensor, Tensor, int, int], Tensor],
     input: Tensor,
     boxes: Tensor,
     output_size: int | Sequence[int],
     spatial_scale: float,
+    channels: int | None = None,
 ) -> Tensor:
+    """`pool` takes an image, a box whose first four numbers are scaled, and the bins down and across."""
     bins_y, bins_x = map(int, pair(output_size))
     features, rois = input.to(work(input)), as_rois(boxes, work(input))
-    shape = (input.shape[1], bins_y, bins_x)
+    shape = (input.shape[1] if channels is None else channels, bins_y, bins_x)
     rows = [features[:0].sum() + features.new_empty((0, *shape))]  # keeps the graph when no RoI does
-    for image, box in zip(rois[:, 0].tolist(), rois[:, 1:] * spatial_scale, strict=True):
+    scaled = torch.cat([rois[:, 1:5] * spatial_scale, rois[:, 5:]], dim=1)
+    for image, box in zip(rois[:, 0].tolist(), scaled, strict=True):
         if box.isfinite().all():
             rows.append(pool(features[int(image)], box, bins_y, bins_x).reshape(1, *shape))
         else:
@@ -62,10 +65,10 @@ def roi_pool(
         ]
         return torch.stack(maxima, dim=1)
 
-    return _each_roi(pool, input, boxes, output_size, spatial_scale)
+    return each_roi(pool, input, boxes, output_size, spatial_scale)
 
 
-def _align_weights(low: Tensor, high: Tensor, bins: int, size: int, ratio: int, aligned: bool) -> Tensor:
+def align_weights(low: Tensor, high: Tensor, bins: int, size: int, ratio: int, aligned: bool) -> Tensor:
     """`[bins, size]`: the weight of each cell in each bin, along one axis."""
     start, end = (low - 0.5, high - 0.5) if aligned else (low, high)
     step = (end - start if aligned else (end - start).clamp(min=1)) / bins
@@ -76,7 +79,7 @@ def _align_weights(low: Tensor, high: Tensor, bins: int, size: int, ratio: int, 
     return (nearness * ((at >= -1) & (at <= size))).sum(dim=1) / max(samples, 1)
 
 
-def _weighted_sums(values: Tensor, weights: Tensor) -> Tensor:
+def weighted_sums(values: Tensor, weights: Tensor) -> Tensor:
     """`[..., size]` to `[bins, ...]`, reading no cell of weight 0."""
     return torch.stack([(values[..., row != 0] * row[row != 0]).sum(dim=-1) for row in weights])
 
@@ -90,14 +93,14 @@ def roi_align(
     aligned: bool = False,
 ) -> Tensor:
     def pool(plane: Tensor, box: Tensor, bins_y: int, bins_x: int) -> Tensor:
-        down = _align_weights(box[1], box[3], bins_y, plane.shape[1], sampling_ratio, aligned)
-        across = _align_weights(box[0], box[2], bins_x, plane.shape[2], sampling_ratio, aligned)
-        return _weighted_sums(_weighted_sums(plane, across), down).permute(2, 0, 1)
+        down = align_weights(box[1], box[3], bins_y, plane.shape[1], sampling_ratio, aligned)
+        across = align_weights(box[0], box[2], bins_x, plane.shape[2], sampling_ratio, aligned)
+        return weighted_sums(weighted_sums(plane, across), down).permute(2, 0, 1)
 
-    return _each_roi(pool, input, boxes, output_size, spatial_scale)
+    return each_roi(pool, input, boxes, output_size, spatial_scale)
 
 
-def _each_level(
+def each_level(
     pool: Callable[[Tensor, Tensor, float], Tensor],
     features: Sequence[Tensor],
     boxes: Tensor,
@@ -106,8 +109,8 @@ def _each_level(
     canonical_level: int,
 ) -> Tensor:
     boxes = as_rois(boxes, work(features[0]))
-    corners = boxes[:, 1:]
-    side = (corners[:, 2:] - corners[:, :2]).prod(dim=1).double().sqrt()
+    sides = boxes[:, 3:5] if boxes.shape[1] == 6 else boxes[:, 3:] - boxes[:, 1:3]  # rotated or upright
+    side = sides.prod(dim=1).double().sqrt()
     wanted = canonical_level + (side / canonical_scale).log2() + 1e-6
     levels = (wanted[:, None] >= -wanted.new_tensor(scales[1:]).log2()).sum(dim=1)
     parts = [pool(level, boxes[levels == i], scales[i]) for i, level in enumerate(features)]
@@ -125,7 +128,7 @@ def pyramid_roi_pool(
     def pool(level: Tensor, rois: Tensor, scale: float) -> Tensor:
         return roi_pool(level, rois, output_size, scale)
 
-    return _each_level(pool, features, boxes, scales, canonical_scale, canonical_level)
+    return each_level(pool, features, boxes, scales, canonical_scale, canonical_level)
 
 
 def pyramid_roi_align(
@@ -141,4 +144,4 @@ def pyramid_roi_align(
     def pool(level: Tensor, rois: Tensor, scale: float) -> Tensor:
         return roi_align(level, rois, output_size, scale, sampling_ratio, aligned)
 
-    return _each_level(pool, features, boxes, scales, canonical_scale, canonical_level)
+    return each_level(pool, features, boxes, scales, canonical_scale, canonical_level)
