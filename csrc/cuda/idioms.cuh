@@ -112,6 +112,16 @@ __device__ __forceinline__ void swap_if(bool condition, T& a, T& b) {
   b = condition ? T(old_a) : T(old_b);
 }
 
+// The sum over this lane and those below it. The whole warp must call it.
+__device__ __forceinline__ int sum_up_to_lane(int value, uint32_t lane = threadIdx.x % kWarp) {
+#pragma unroll
+  for (uint32_t step = 1; step < kWarp; step *= 2) {
+    const int lower = __shfl_up_sync(kAllLanes, value, step);
+    if (lane >= step) value += lower;
+  }
+  return value;
+}
+
 // Calls body(first, n) on runs of at most four of `count` things, with n a constant, so that a run's loads
 // all go out before the first is needed.
 template <class Body>

@@ -6,9 +6,21 @@
 
 namespace roiops::cuda {
 
-template <class W>
-__device__ __forceinline__ Roi<W> checked_roi(const Pooling& p, int64_t index) {
-  const Roi<W> roi = read_roi<W>(p, index);
+// The shape of an op's RoIs. An op derives from its shape.
+template <class Real>
+struct Upright {
+  using W = Real;
+  static constexpr bool kPositionSensitive = false;
+
+  __device__ __forceinline__ static Roi<W> read(const Pooling& p, int64_t index) {
+    return read_roi<W>(p, index);
+  }
+  __device__ __forceinline__ static Box<W> bounds(const Roi<W>& roi) { return roi.box; }
+};
+
+template <class Shape>
+__device__ __forceinline__ auto checked_roi(const Pooling& p, int64_t index) {
+  const auto roi = Shape::read(p, index);
   assert(roi.has_image && "roiops: a RoI's image index is not a whole number within the batch");
   return roi;
 }
@@ -44,6 +56,12 @@ struct Element {
   __device__ __forceinline__ int64_t offset(const Pooling& p) const {
     return (roi * p.channels + channel) * (p.bins_y * p.bins_x) + bin(p);
   }
+
+  // The channel of the map that it reads.
+  template <class Shape>
+  __device__ __forceinline__ int source(const Pooling& p) const {
+    return Shape::kPositionSensitive ? channel * p.bins_y * p.bins_x + bin(p) : channel;
+  }
 };
 
 // Kernels take a RoI's bins a patch at a time. Patches are as equal as can be: 14x14 bins make four of 7x7.
@@ -65,30 +83,52 @@ struct Patches {
   }
 };
 
+// For an op that keeps nothing for its backward pass.
+struct NoRecorder {
+  template <class Results>
+  __device__ __forceinline__ void record(int, bool, const Results&) const {}
+};
+
+// The base of an op whose bins are weighted sums of cells.
+template <class OfShape>
+struct Linear : OfShape {
+  using Shape = OfShape;
+
+  struct Partial {
+    typename Shape::W value;
+  };
+
+  __device__ __forceinline__ NoRecorder recorder(const Pooling&, Element, int) const { return {}; }
+};
+
 // The kernels that give each element of the output a thread. They share no work, and so suit calls with too
 // few channels or bins to fill the other kernels' warps.
 constexpr int kElementThreads = 128;
 
 struct Elements {
-  Divisor columns, bins, channels;
+  Divisor columns, bins, channels, rois;
   int64_t count;
 
   static Elements of(const Pooling& p) {
     const int bins = p.bins_y * p.bins_x;
-    return {Divisor::of(p.bins_x), Divisor::of(bins), Divisor::of(p.channels),
+    return {Divisor::of(p.bins_x), Divisor::of(bins), Divisor::of(p.channels), Divisor::of(p.roi_count),
             p.roi_count * p.channels * bins};
   }
 
   int64_t blocks() const { return ceil_div<int64_t>(count, kElementThreads); }
 
+  // Threads follow the output. A position-sensitive RoI reads each channel once, so there they go through all
+  // RoIs for one channel, which stays in the L1 cache.
+  template <class Shape>
   __device__ __forceinline__ Element at(int64_t offset) const {
     Element element;
     uint32_t bin;
     if (count <= INT32_MAX) {
       uint32_t rest = static_cast<uint32_t>(offset);
+      if (Shape::kPositionSensitive) element.roi = rois.take(rest);
       bin = bins.take(rest);
-      element.channel = channels.take(rest);
-      element.roi = rest;
+      element.channel = Shape::kPositionSensitive ? rest : channels.take(rest);
+      if (!Shape::kPositionSensitive) element.roi = rest;
     } else {
       const int64_t plane = offset / bins.value;
       bin = static_cast<uint32_t>(offset - plane * bins.value);

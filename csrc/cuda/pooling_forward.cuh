@@ -10,20 +10,14 @@
 
 namespace roiops::cuda {
 
-// For an op that keeps nothing for its backward pass.
-struct NoRecorder {
-  template <class Results>
-  __device__ __forceinline__ void record(int, bool, const Results&) const {}
-};
-
 // The exact rule. A RoI that cannot be pooled gives NaN.
 template <class T, class Op>
 __device__ __forceinline__ void pool_element(const Pooling& p, const Op& op, Element element) {
-  const Roi<Work<T>> roi = checked_roi<Work<T>>(p, element.roi);
+  const auto roi = checked_roi<Op>(p, element.roi);
   typename Op::Partial result[] = {{NAN}};
   const bool found =
       roi.usable() &&
-      op.element(p, roi, element, plane_of<const T>(p.levels[roi.level], roi.image, element.channel),
+      op.element(p, roi, element, plane_of<const T>(p.levels[roi.level], roi.image, element.source<Op>(p)),
                  result[0]);
   static_cast<T*>(p.pooled)[element.offset(p)] = narrow<T>(found || !roi.usable() ? result[0].value : 0);
   op.recorder(p, element, roi.level).record(0, found, result);
@@ -33,7 +27,13 @@ __device__ __forceinline__ void pool_element(const Pooling& p, const Op& op, Ele
 template <class T, class Op>
 __global__ void __launch_bounds__(kElementThreads, sizeof(T) == 8 ? 1 : 0)
     pooling_forward_elements(const __grid_constant__ Pooling p, const Op op, const Elements elements) {
-  if (flat_thread() < elements.count) pool_element<T>(p, op, elements.at(flat_thread()));
+  if (flat_thread() < elements.count) pool_element<T>(p, op, elements.at<Op>(flat_thread()));
+}
+
+template <class T, class Op>
+void forward_by_elements(const Pooling& p, Op op, Stream stream) {
+  const Elements elements = Elements::of(p);
+  launch(pooling_forward_elements<T, Op>, elements.blocks(), kElementThreads, stream, p, op, elements);
 }
 
 // 7x7, 14x14 and 28x28 outputs are whole multiples of this, and four such blocks may use 72 registers.
@@ -184,9 +184,8 @@ template <class T, class Packs = ByRows<T, ChannelLast<T>>, class Planes = ByRow
 void forward(const Pooling& p, Op op, const Allocate& allocate, Stream stream) {
   // Patches need channels and bins to share their taps among, and a call that is more than one wave of
   // threads.
-  const Elements elements = Elements::of(p);
   if (in_blocks(p.channels >= 12 && p.bins_y * p.bins_x >= 9 &&
-                elements.count > int64_t{1024} * device_attribute(cudaDevAttrMultiProcessorCount))) {
+                Elements::of(p).count > int64_t{1024} * device_attribute(cudaDevAttrMultiProcessorCount))) {
     if (ChannelLast<T>::reads(p)) return forward_by_patches<T, Packs>(p, op, stream);
     if (crowding(p) >= 2 && p.channels % ChannelLast<T>::kChannels == 0 &&
         p.channels >= ChannelLast<T>::kSlab / 2) {
@@ -194,7 +193,7 @@ void forward(const Pooling& p, Op op, const Allocate& allocate, Stream stream) {
     }
     if (Planar<T>::reads(p)) return forward_by_patches<T, Planes>(p, op, stream);
   }
-  launch(pooling_forward_elements<T, Op>, elements.blocks(), kElementThreads, stream, p, op, elements);
+  forward_by_elements<T>(p, op, stream);
 }
 
 }  // namespace roiops::cuda

@@ -57,4 +57,29 @@ void backward_with_atomics(const Pooling& p, const Allocate& allocate, Stream st
   std::is_same_v<T, Work<T>> ? zero_and_add(p) : through_sums<T>(p, 1, allocate, stream, zero_and_add);
 }
 
+// The op's `spread` adds one element's gradient to the cells that it read.
+template <class T, class Op>
+__global__ void __launch_bounds__(kElementThreads)
+    pooling_backward_elements(const __grid_constant__ Pooling p, const Op op, const Elements elements) {
+  using W = Work<T>;
+  if (flat_thread() >= elements.count) return;
+  const Element element = elements.at<Op>(flat_thread());
+  const int64_t offset = Op::kPositionSensitive ? element.offset(p) : flat_thread();
+  const W grad = widen(load(static_cast<const T*>(p.pooled) + offset));
+  const auto roi = checked_roi<Op>(p, element.roi);
+  if (!roi.usable()) return;
+  op.spread(p, roi, element, pinned(plane_of<W>(p.levels[roi.level], roi.image, element.source<Op>(p))), grad);
+}
+
+template <class T, class Op>
+void backward_by_elements(const Pooling& p, Op op, const Queue& queue) {
+  Pooling maps = p;
+  if (Op::kPositionSensitive) maps.channels *= p.bins_y * p.bins_x;
+  backward_with_atomics<T>(maps, queue.allocate, queue.stream, [&](Pooling sums) {
+    sums.channels = p.channels;
+    const Elements elements = Elements::of(p);
+    launch(pooling_backward_elements<T, Op>, elements.blocks(), kElementThreads, queue.stream, sums, op, elements);
+  });
+}
+
 }  // namespace roiops::cuda

@@ -21,6 +21,7 @@ struct Tiling {
   } levels[kMaxLevels];
   Divisor slabs, tiles;
   Divisor parts;  // how many blocks share a tile's RoIs. More than one write to `through_sums`.
+  Divisor bins;  // a block of a position-sensitive op takes the channels of one bin
   int slab_channels;
   Patches patches;
   uint32_t* sets;  // [kind][set][words], or null if every tile looks at every RoI
@@ -38,11 +39,14 @@ struct Tile {
   Span channels;
   Window cells;
   uint32_t sets[kSetKinds];
+  uint32_t bin;
 };
 
+template <class Shape>
 __device__ __forceinline__ Tile own_tile(const Pooling& p, const Tiling& tiling) {
   // Coarse levels have the most RoIs on each tile, so they start first.
   uint32_t rest = gridDim.x - 1 - blockIdx.x;
+  const uint32_t bin = Shape::kPositionSensitive ? tiling.bins.take(rest) : 0;
   const int channel = tiling.slabs.take(rest) * tiling.slab_channels;
   const int part = tiling.parts.take(rest);
   uint32_t row = tiling.tiles.take(rest);
@@ -58,7 +62,7 @@ __device__ __forceinline__ Tile own_tile(const Pooling& p, const Tiling& tiling)
           {channel, lesser(channel + tiling.slab_channels, p.channels)},
           {{top, lesser<int>(top + shape.rows.value, p.levels[level].height)},
            {left, lesser<int>(left + shape.columns.value, p.levels[level].width)}},
-          {(rest * p.level_count + level) % kWarp, row % kWarp, column % kWarp}};
+          {(rest * p.level_count + level) % kWarp, row % kWarp, column % kWarp}, bin};
 }
 
 // Calls write(plane) with where the tile's first channel goes, in the type that it has there.
@@ -85,15 +89,15 @@ __device__ __forceinline__ uint32_t rois_of(const Tiling& tiling, const Tile& ti
 
 // Most of a large map may be out of every RoI's reach. Each warp sees that for itself, and writes zeros
 // without a barrier. Otherwise this puts the block's tile in `shared`, and returns true after a barrier.
-template <class T>
+template <class T, class Shape>
 __device__ __forceinline__ bool begin_tile(const Pooling& p, const Tiling& tiling, Tile& shared) {
-  if (!tiling.sparse) {
-    if (!tiling.sets && blockIdx.x == 0 && threadIdx.x < p.roi_count) checked_roi<Work<T>>(p, threadIdx.x);
-    if (threadIdx.x == 0) shared = own_tile(p, tiling);
+  if (Shape::kPositionSensitive || !tiling.sparse) {
+    if (!tiling.sets && blockIdx.x == 0 && threadIdx.x < p.roi_count) checked_roi<Shape>(p, threadIdx.x);
+    if (threadIdx.x == 0) shared = own_tile<Shape>(p, tiling);
     __syncthreads();
     return true;
   }
-  const Tile tile = own_tile(p, tiling);
+  const Tile tile = own_tile<Shape>(p, tiling);
   uint32_t members = 0;
   for (int word = threadIdx.x % kWarp; word < tiling.words; word += kWarp)
     members |= rois_of(tiling, tile, word);
@@ -131,19 +135,20 @@ __device__ __forceinline__ uint32_t sets_between(W from, W to, int size, Divisor
 }
 
 // A block takes 32 RoIs, and a warp one kind of set.
-template <class W>
+template <class Shape>
 __global__ void __launch_bounds__(kSurveyThreads)
     pooling_backward_survey(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling) {
   const int lane = threadIdx.x % kWarp, kind = threadIdx.x / kWarp;
   const int64_t index = int64_t{blockIdx.x} * kWarp + lane;
   uint32_t sets = 0;
   if (index < p.roi_count) {
-    const Roi<W> roi = checked_roi<W>(p, index);
+    const auto roi = checked_roi<Shape>(p, index);
+    const auto box = Shape::bounds(roi);
     const Level& level = p.levels[roi.level];
     sets = !roi.usable() ? 0
            : kind == 0   ? 1u << (roi.image * p.level_count + roi.level) % kWarp
-           : kind == 1 ? sets_between(roi.box.y1, roi.box.y2, level.height, tiling.levels[roi.level].rows)
-                       : sets_between(roi.box.x1, roi.box.x2, level.width, tiling.levels[roi.level].columns);
+           : kind == 1 ? sets_between(box.y1, box.y2, level.height, tiling.levels[roi.level].rows)
+                       : sets_between(box.x1, box.x2, level.width, tiling.levels[roi.level].columns);
   }
   uint32_t members = 0;
 #pragma unroll
@@ -154,35 +159,36 @@ __global__ void __launch_bounds__(kSurveyThreads)
   tiling.sets[int64_t{threadIdx.x} * tiling.words + blockIdx.x] = members;
 }
 
-// Cuts the levels into tiles of shape_of(level), surveys the RoIs, and launches `kernel` on every tile.
-template <class T, class ShapeOf, class... Extra>
+// Cuts the levels into tiles of sides_of(level), surveys the RoIs, and launches `kernel` on every tile.
+template <class T, class Shape, class SidesOf, class... Extra>
 void backward_by_tiles(void (*kernel)(Pooling, Tiling, Extra...), int threads, int slab_channels,
-                       Patches patches, ShapeOf shape_of, const Pooling& p, const Allocate& allocate,
+                       Patches patches, SidesOf sides_of, const Pooling& p, const Allocate& allocate,
                        Stream stream, Extra... extra) {
   Tiling tiling{};
   int64_t tiles = 0;
   for (int i = 0; i < p.level_count; ++i) {
-    const auto [rows, columns] = shape_of(p.levels[i]);
+    const auto [rows, columns] = sides_of(p.levels[i]);
     const int across = ceil_div(p.levels[i].width, columns);
     tiling.levels[i] = {Divisor::of(rows), Divisor::of(columns), Divisor::of(across),
                         Divisor::of(p.levels[i].width), static_cast<uint32_t>(tiles)};
     tiles += int64_t{across} * ceil_div(p.levels[i].height, rows);
   }
   tiling.slabs = Divisor::of(ceil_div(p.channels, slab_channels));
+  tiling.bins = Divisor::of(Shape::kPositionSensitive ? p.bins_y * p.bins_x : 1);
   tiling.tiles = Divisor::of(tiles);
   tiling.slab_channels = slab_channels;
   tiling.patches = patches;
   tiling.words = static_cast<int>(ceil_div<int64_t>(p.roi_count, kWarp));
-  tiling.sparse = crowding(p) < 0.3;
+  tiling.sparse = !Shape::kPositionSensitive && crowding(p) < 0.3;
   if (tiling.sparse || p.roi_count > kRoisWithoutSurvey) {
     tiling.sets = static_cast<uint32_t*>(allocate(sizeof(uint32_t) * kSurveyThreads * tiling.words));
-    launch(pooling_backward_survey<Work<T>>, tiling.words, kSurveyThreads, stream, p, tiling);
+    launch(pooling_backward_survey<Shape>, tiling.words, kSurveyThreads, stream, p, tiling);
   }
   // A small map under many RoIs has too few tiles to fill a GPU, so several blocks share each. Their sums
   // take no more memory than the pooled gradient has elements.
-  const int64_t blocks = tiles * p.images * tiling.slabs.value;
+  const int64_t blocks = tiles * p.images * tiling.slabs.value * tiling.bins.value;
   const int parts = static_cast<int>(clamp<double>(
-      crowding(p), 1,
+      Shape::kPositionSensitive ? 1 : crowding(p), 1,
       ceil_div<int64_t>(kBlocksToFillSm * device_attribute(cudaDevAttrMultiProcessorCount), blocks)));
   tiling.parts = Divisor::of(parts);
   const auto run = [&](const Pooling& sums) {
@@ -228,13 +234,7 @@ __device__ __forceinline__ void list_members(const Tiling& tiling, const Tile& t
   const uint32_t thread = thread_afresh();
   const uint32_t members = thread < kListLength ? rois_of(tiling, tile, first_word + thread) : 0;
   int end = __popc(members), total;
-  if (thread < kListLength) {
-#pragma unroll
-    for (uint32_t step = 1; step < kWarp; step *= 2) {
-      const int lower = __shfl_up_sync(kAllLanes, end, step);
-      if (thread % kWarp >= step) end += lower;
-    }
-  }
+  if (thread < kListLength) end = sum_up_to_lane(end, thread % kWarp);
   end += add_up(list, thread, end, total);
   if (thread < kListLength) list.members[thread] = members, list.ends[thread] = end;
   __syncthreads();
@@ -255,7 +255,7 @@ __device__ __forceinline__ int member_at(const VisitList<Visit>& list, int rank)
 
 // describe(index, roi, bins, visit) fills in a visit, and returns false if those bins miss the tile. Then all
 // threads call consume(count), on the visits in order of RoI and patch. The whole block must call this.
-template <class W, class Visit, class Describe, class Consume>
+template <class Shape, class Visit, class Describe, class Consume>
 __device__ __forceinline__ void visit_rois(const Pooling& p, const Tiling& tiling, const Tile& tile,
                                            VisitList<Visit>& list, Describe describe, Consume consume) {
   const auto start_of = [&](int part) {
@@ -272,7 +272,7 @@ __device__ __forceinline__ void visit_rois(const Pooling& p, const Tiling& tilin
       bool wanted = thread < kListLength && rank < start_of(tile.part + 1);
       if (wanted) {
         const int index = tiling.sets ? first_word * kWarp + member_at(list, rank) : rank;
-        const Roi<W> roi = read_roi<W>(p, index);
+        const auto roi = Shape::read(p, index);
         wanted = roi.usable() && roi.image == tile.image && roi.level == tile.level &&
                  describe(index, roi, tiling.patches.bins(p, patch), list.visits[thread]);
       }

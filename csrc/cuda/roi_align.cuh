@@ -1,4 +1,4 @@
-// The cells that one bin of RoIAlign reads, for the kernels that take one element at a time.
+// One bin of RoIAlign, for the kernels that take one element at a time.
 #pragma once
 
 #include "common/roi_align.h"
@@ -48,5 +48,53 @@ __device__ __forceinline__ void for_each_pairing(const AlignAxes<W>& axes, Eleme
     }
   }
 }
+
+template <class Shape, class W = typename Shape::W>
+struct AlignElements : Linear<Shape> {
+  Sampling sampling;
+
+  template <class T, class Partial>
+  __device__ __forceinline__ bool element(const Pooling& p, const Roi<W>& roi, Element element,
+                                          const T* plane, Partial& result) const {
+    constexpr int kCells = SamplePair<W>::kCells;
+    const uint32_t width = p.levels[roi.level].width, cell_bytes = cell_bytes_of<T>(p.levels[roi.level]);
+    result.value = 0;
+    for_each_pairing(align_axes(p, roi, sampling), element,
+                     [&](const SamplePair<W>& down, const SamplePair<W>& across) {
+#pragma unroll
+                       for (int i = 0; i < kCells; ++i) {
+                         if (down.weights[i] == 0) continue;
+                         T values[kCells] = {};
+#pragma unroll
+                         for (int j = 0; j < kCells; ++j) {
+                           if (across.weights[j] != 0)
+                             values[j] = *cell_at(plane, down.cells[i] * width + across.cells[j], cell_bytes);
+                         }
+                         W row = 0;
+#pragma unroll
+                         for (int j = 0; j < kCells; ++j) row = fma(across.weights[j], widen(values[j]), row);
+                         result.value = fma(down.weights[i], row, result.value);
+                       }
+                     });
+    return true;
+  }
+
+  __device__ __forceinline__ void spread(const Pooling& p, const Roi<W>& roi, Element element, W* plane, W grad) const {
+  const uint32_t width = p.levels[roi.level].width, cell_bytes = cell_bytes_of<W>(p.levels[roi.level]);
+  for_each_pairing(align_axes(p, roi, sampling), element,
+                   [&](const SamplePair<W>& down, const SamplePair<W>& across) {
+#pragma unroll
+                     for (int i = 0; i < SamplePair<W>::kCells; ++i) {
+                       if (down.weights[i] == 0) continue;
+#pragma unroll
+                       for (int j = 0; j < SamplePair<W>::kCells; ++j) {
+                         if (across.weights[j] == 0) continue;
+                         atomicAdd(cell_at(plane, down.cells[i] * width + across.cells[j], cell_bytes),
+                                   down.weights[i] * grad * across.weights[j]);
+                       }
+                     }
+                   });
+  }
+};
 
 }  // namespace roiops::cuda

@@ -9,34 +9,6 @@
 namespace roiops::cuda {
 namespace {
 
-// For calls with too few channels to fill a warp.
-template <class T>
-__global__ void __launch_bounds__(kElementThreads)
-    roi_align_backward_atomic(const __grid_constant__ Pooling p, const Sampling sampling,
-                              const Elements elements) {
-  using W = Work<T>;
-  if (flat_thread() >= elements.count) return;
-  const W grad = widen(load(static_cast<const T*>(p.pooled) + flat_thread()));
-  const Element element = elements.at(flat_thread());
-  const Roi<W> roi = checked_roi<W>(p, element.roi);
-  if (!roi.usable()) return;
-  W* plane = pinned(plane_of<W>(p.levels[roi.level], roi.image, element.channel));
-  const uint32_t width = p.levels[roi.level].width, cell_bytes = cell_bytes_of<W>(p.levels[roi.level]);
-  for_each_pairing(align_axes(p, roi, sampling), element,
-                   [&](const SamplePair<W>& down, const SamplePair<W>& across) {
-#pragma unroll
-                     for (int i = 0; i < SamplePair<W>::kCells; ++i) {
-                       if (down.weights[i] == 0) continue;
-#pragma unroll
-                       for (int j = 0; j < SamplePair<W>::kCells; ++j) {
-                         if (across.weights[j] == 0) continue;
-                         atomicAdd(cell_at(plane, down.cells[i] * width + across.cells[j], cell_bytes),
-                                   down.weights[i] * grad * across.weights[j]);
-                       }
-                     }
-                   });
-}
-
 constexpr int kSide = 16, kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kColumns = kSide / kWarps;  // for each warp
 constexpr int kBins = kPatchSide * kPatchSide, kLoads = kBins * kWarp / kThreads;
@@ -175,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
   using W = Work<T>;
   ROIOPS_SHARED(Shared<W>, shared);
   if (threadIdx.x == 0) shared.spoilt = shared.careful = 0;
-  if (!begin_tile<T>(p, tiling, shared.tile)) return;
+  if (!begin_tile<T, Upright<W>>(p, tiling, shared.tile)) return;
   const Tile& tile = shared.tile;
   if (threadIdx.x == 0) {  // the listing's barriers come before any use
     shared.sides[0] = {tile.cells.y, p.levels[tile.level].height};
@@ -253,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
   for (;;) {
 #pragma unroll
     for (int i = 0; i < kSide * kColumns; ++i) sums[i / kSide][i % kSide] = 0;
-    visit_rois<W>(p, tiling, tile, shared.list, describe, add_visits);
+    visit_rois<Upright<W>>(p, tiling, tile, shared.list, describe, add_visits);
     const bool was_careful = shared.careful;
     W probe = 0;
 #pragma unroll
@@ -282,15 +254,11 @@ void roi_align_backward(const Pooling& p, Sampling sampling, const Queue& queue)
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
     if (queue.ordered || in_blocks(tiles_pay<T>(p))) {
-      return backward_by_tiles<T>(
+      return backward_by_tiles<T, Upright<Work<T>>>(
           roi_align_backward_tiles<T>, kThreads, kWarp, Patches::of(p, kPatchSide),
           [](const Level&) { return std::pair(kSide, kSide); }, p, queue.allocate, queue.stream, sampling);
     }
-    backward_with_atomics<T>(p, queue.allocate, queue.stream, [&](const Pooling& sums) {
-      const Elements elements = Elements::of(p);
-      launch(roi_align_backward_atomic<T>, elements.blocks(), kElementThreads, queue.stream, sums, sampling,
-             elements);
-    });
+    backward_by_elements<T>(p, AlignElements<Upright<Work<T>>>{{}, sampling}, queue);
   });
 }
 

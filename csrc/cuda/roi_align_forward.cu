@@ -6,9 +6,7 @@ namespace roiops::cuda {
 namespace {
 
 template <class W>
-struct RoiAlign {
-  Sampling sampling;
-
+struct RoiAlign : AlignElements<Upright<W>> {
   struct Partial {
     W value;
 
@@ -40,38 +38,10 @@ struct RoiAlign {
     const Level& level = p.levels[roi.level];
     const AlignAxis<W> axis =
         align_axis(across ? roi.box.x1 : roi.box.y1, across ? roi.box.x2 : roi.box.y2,
-                   across ? p.bins_x : p.bins_y, across ? level.width : level.height, sampling);
+                   across ? p.bins_x : p.bins_y, across ? level.width : level.height, this->sampling);
     const Span cells = axis.reach({bin, bin + 1});
     const bool by_cell = ceil_div(cells.size(), 2) <= axis.samples;
     return {axis, bin, cells.begin, by_cell ? cells.size() : 2 * axis.samples, by_cell};
-  }
-
-  __device__ __forceinline__ NoRecorder recorder(const Pooling&, Element, int) const { return {}; }
-
-  template <class T>
-  __device__ __forceinline__ bool element(const Pooling& p, const Roi<W>& roi, Element element,
-                                          const T* plane, Partial& result) const {
-    constexpr int kCells = SamplePair<W>::kCells;
-    const uint32_t width = p.levels[roi.level].width, cell_bytes = cell_bytes_of<T>(p.levels[roi.level]);
-    result.value = 0;
-    for_each_pairing(align_axes(p, roi, sampling), element,
-                     [&](const SamplePair<W>& down, const SamplePair<W>& across) {
-#pragma unroll
-                       for (int i = 0; i < kCells; ++i) {
-                         if (down.weights[i] == 0) continue;
-                         T values[kCells] = {};
-#pragma unroll
-                         for (int j = 0; j < kCells; ++j) {
-                           if (across.weights[j] != 0)
-                             values[j] = *cell_at(plane, down.cells[i] * width + across.cells[j], cell_bytes);
-                         }
-                         W row = 0;
-#pragma unroll
-                         for (int j = 0; j < kCells; ++j) row = fma(across.weights[j], widen(values[j]), row);
-                         result.value = fma(down.weights[i], row, result.value);
-                       }
-                     });
-    return true;
   }
 };
 
@@ -80,7 +50,7 @@ struct RoiAlign {
 void roi_align_forward(const Pooling& p, Sampling sampling, const Queue& queue) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    forward<T>(p, RoiAlign<Work<T>>{sampling}, queue.allocate, queue.stream);
+    forward<T>(p, RoiAlign<Work<T>>{{{}, sampling}}, queue.allocate, queue.stream);
   });
 }
 

@@ -14,11 +14,11 @@ __global__ void __launch_bounds__(kElementThreads)
                              const Elements elements) {
   using W = Work<T>;
   if (flat_thread() >= elements.count) return;
-  const Element element = elements.at(flat_thread());
+  const Element element = elements.at<Upright<W>>(flat_thread());
   const ArgmaxRun run = argmax_run(element.roi, element.channel, p.channels, p.bins_y * p.bins_x);
   const T grad = load(static_cast<const T*>(p.pooled) + flat_thread());
   const uint32_t winner = load_number(cell_at(argmax + run.first, element.bin(p), run.step * sizeof(Entry)));
-  const Roi<W> roi = checked_roi<W>(p, element.roi);
+  const Roi<W> roi = checked_roi<Upright<W>>(p, element.roi);
   const Level& level = p.levels[roi.level];
   const uint32_t cell = winner - level.first_cell;  // kNoCell is past the last
   if (cell >= static_cast<uint32_t>(level.height) * level.width) return;
@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)
                             const Entry* argmax) {
   using W = Work<T>;
   ROIOPS_SHARED(Shared<W>, shared);
-  if (!begin_tile<T>(p, tiling, shared.tile)) return;
+  if (!begin_tile<T, Upright<W>>(p, tiling, shared.tile)) return;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   for (uint32_t i = threadIdx.x; i < sizeof shared.sums / 16; i += kThreads)
     reinterpret_cast<Pack<W, 16 / sizeof(W)>*>(shared.sums)[i] = {};
@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)
                          pool_axis(roi.box.x1, roi.box.x2, p.bins_x, level.width).cells(bins.x)})
                 .empty();
   };
-  visit_rois<W>(p, tiling, tile, shared.list, describe, [&](int count) {
+  visit_rois<Upright<W>>(p, tiling, tile, shared.list, describe, [&](int count) {
     const int c = kOrdered ? warp : 0;
     if (c >= tile.channels.size()) return;
     const Channel<T, Entry> channel(p, tiling, tile, argmax, c, shared.sums[c]);
@@ -255,7 +255,7 @@ void backward(const Pooling& p, const Entry* argmax, bool ordered, const Allocat
   if (ordered || in_blocks(tiles_pay<T>(p))) {
     const bool any_order =
         !ordered && p.channels % kChannels == 0 && reinterpret_cast<uintptr_t>(argmax) % 16 == 0;
-    return backward_by_tiles<T>(
+    return backward_by_tiles<T, Upright<Work<T>>>(
         any_order ? roi_pool_backward_tiles<T, Entry, false> : roi_pool_backward_tiles<T, Entry, true>,
         kThreads, kChannels, Patches::of(p, kPatchRows), tile_shape, p, allocate, stream, argmax);
   }

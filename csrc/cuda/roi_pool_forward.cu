@@ -47,7 +47,7 @@ struct Recorder {
 };
 
 template <class W, bool kRecord>
-struct RoiPool {
+struct RoiPool : Upright<W> {
   Argmax argmax;
 
   struct Partial {
@@ -132,8 +132,8 @@ struct RoiPool {
 void roi_pool_forward(const Pooling& p, Argmax argmax, const Queue& queue) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    argmax.data ? forward<T>(p, RoiPool<Work<T>, true>{argmax}, queue.allocate, queue.stream)
-                : forward<T>(p, RoiPool<Work<T>, false>{argmax}, queue.allocate, queue.stream);
+    argmax.data ? forward<T>(p, RoiPool<Work<T>, true>{{}, argmax}, queue.allocate, queue.stream)
+                : forward<T>(p, RoiPool<Work<T>, false>{{}, argmax}, queue.allocate, queue.stream);
   });
 }
 

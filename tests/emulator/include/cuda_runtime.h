@@ -21,6 +21,10 @@ struct dim3 {
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t {
@@ -149,6 +153,13 @@ T atomicExch(T* address, T value) {
   T old;
   memcpy(&old, address, sizeof(T));
   memcpy(address, &value, sizeof(T));
+  return old;
+}
+
+template <class T>
+T atomicMin(T* address, T value) {
+  const T old = *address;
+  *address = value < old ? value : old;
   return old;
 }
 

@@ -1,0 +1,132 @@
+// A backward pass by tiles for any linear op. A thread owns one cell for a slab of channels, in registers. For
+// each RoI it works out which bins read the cell, and how much, and gathers their gradients. Warps share only
+// the list of RoIs, so none waits for another between visits, and the sums are always deterministic.
+//
+// The op supplies a `Visit`, which `describe` fills in, and `for_each_bin`.
+#pragma once
+
+#include "cuda/pooling_tiles.cuh"
+#include "cuda/unrolled.cuh"
+
+namespace roiops::cuda {
+
+// A warp has 4x8 cells, which is near square and still a whole sector of each row.
+constexpr int kGatherRows = 16, kGatherColumns = 16, kWarpRows = 4, kWarpColumns = kWarp / kWarpRows;
+constexpr int kGatherThreads = kGatherRows * kGatherColumns, kGatherChannels = 32;
+
+template <class Op>
+struct GatherShared {
+  struct Visit {
+    alignas(16) Window cells;  // that it may reach
+    const void* first;         // element of the pooled gradient, in the slab
+    typename Op::Visit own;
+  };
+
+  Tile tile;
+  VisitList<Visit> list;
+};
+
+template <class T, class W>
+__device__ __forceinline__ void add_bin(const T* grad, uint32_t channel_bytes, int channels, W weight,
+                                        W (&sums)[kGatherChannels]) {
+  constexpr int kRun = 16;
+  if (channels == kGatherChannels) {
+    each<kGatherChannels / kRun>([&](int run) {
+      T values[kRun];
+      each<kRun>([&](int c) { values[c] = load(cell_at(grad, run * kRun + c, channel_bytes)); });
+      each<kRun>([&](int c) { sums[run * kRun + c] = fma(weight, widen(values[c]), sums[run * kRun + c]); });
+    });
+    return;
+  }
+  each<kGatherChannels / 8>([&](int run) {
+    if (run * 8 >= channels) return;
+    T values[8];
+    const int last = pinned(channels - 1);
+    each<8>([&](int c) { values[c] = load(cell_at(grad, lesser(run * 8 + c, last), channel_bytes)); });
+    each<8>([&](int c) { sums[run * 8 + c] = fma(weight, widen(values[c]), sums[run * 8 + c]); });
+  });
+}
+
+template <class T, class W>
+__device__ __forceinline__ void write_cell(T* to, int64_t step, int channels, const W (&sums)[kGatherChannels]) {
+  constexpr int kPack = 16 / sizeof(T);
+  if (step == 1 && channels == kGatherChannels && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
+    each<kGatherChannels / kPack>([&](int i) {
+      Pack<T, kPack> pack;
+      each<kPack>([&](int c) { pack.at[c] = narrow<T>(sums[i * kPack + c]); });
+      reinterpret_cast<float4*>(to)[i] = bit_cast<float4>(pack);
+    });
+    return;
+  }
+  each<kGatherChannels>([&](int c) {
+    if (c < channels) *to = narrow<T>(sums[c]), to += step;
+  });
+}
+
+template <class T, class Op>
+__global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8 ? 1 : 3)
+    pooling_backward_gather(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling, const Op op) {
+  using W = Work<T>;
+  using Visit = typename GatherShared<Op>::Visit;
+  ROIOPS_SHARED(GatherShared<Op>, shared);
+  if (!begin_tile<T, Op>(p, tiling, shared.tile)) return;
+  const Tile& tile = shared.tile;
+  const auto own_cell = [&](int& y, int& x) {
+    const uint32_t thread = thread_afresh(), lane = thread % kWarp, warp = thread / kWarp;
+    constexpr int kAcross = kGatherColumns / kWarpColumns;
+    y = tile.cells.y.begin + warp / kAcross * kWarpRows + lane / kWarpColumns;
+    x = tile.cells.x.begin + warp % kAcross * kWarpColumns + lane % kWarpColumns;
+  };
+  W sums[kGatherChannels] = {};
+
+  const auto describe = [&](int64_t index, const auto& roi, Window bins, Visit& visit) {
+    if constexpr (Op::kPositionSensitive) {
+      const int y = tile.bin / p.bins_x, x = tile.bin - y * p.bins_x;
+      bins = {{y, y + 1}, {x, x + 1}};
+    }
+    visit.first = static_cast<const T*>(p.pooled) + Element{index, tile.channels.begin, 0, 0}.offset(p) + tile.bin;
+    const Window cells = op.describe(p, roi, bins, visit.own).within(tile.cells);
+    visit.cells = cells;
+    return !cells.empty();
+  };
+  visit_rois<Op>(p, tiling, tile, shared.list, describe, [&](int count) {
+    int y, x;
+    own_cell(y, x);
+#pragma unroll 1
+    for (int v = 0; v < count; ++v) {
+      const Visit& visit = shared.list[v];
+      const Window cells = visit.cells;
+      if ((y < cells.y.begin) | (y >= cells.y.end) | (x < cells.x.begin) | (x >= cells.x.end)) continue;
+      op.for_each_bin(p, visit.own, y, x, [&](uint32_t bin, W weight) {
+        add_bin(cell_at(static_cast<const T*>(visit.first), bin, sizeof(T)),
+                pinned<uint32_t>(p.bins_y * p.bins_x * sizeof(T)), tile.channels.size(), weight, sums);
+      });
+    }
+  });
+
+  int y, x;
+  own_cell(y, x);
+  if (y >= tile.cells.y.end || x >= tile.cells.x.end) return;
+  const Level& level = p.levels[tile.level];
+  const int64_t cell = y * level.row_stride + x * level.column_stride;
+  if constexpr (Op::kPositionSensitive) {
+    T* slab = plane_of<T>(level, tile.image, tile.channels.begin * tiling.bins.value + tile.bin);
+    write_cell(slab + cell, level.channel_stride * tiling.bins.value, tile.channels.size(), sums);
+  } else {
+    with_destination<T>(p, tiling, tile, [&](auto* slab) {
+      write_cell(slab + cell, level.channel_stride, tile.channels.size(), sums);
+    });
+  }
+}
+
+// `pays` is whether gathering is the faster way.
+template <class T, class Op>
+void linear_backward(const Pooling& p, Op op, bool pays, const Queue& queue) {
+  if (!queue.ordered && !in_blocks(pays)) return backward_by_elements<T>(p, op, queue);
+  const Patches all_bins{p.bins_y, p.bins_x, Divisor::of(1), Divisor::of(1)};
+  backward_by_tiles<T, typename Op::Shape>(
+      pooling_backward_gather<T, Op>, kGatherThreads, kGatherChannels, all_bins,
+      [](const Level&) { return std::pair(kGatherRows, kGatherColumns); }, p, queue.allocate, queue.stream, op);
+}
+
+}  // namespace roiops::cuda

@@ -1,0 +1,130 @@
+// Position-sensitive pooling. No two bins of a RoI read the same channel, so a block has nothing to share going
+// forward, and a thread takes each element.
+#include "common/ps_roi.h"
+#include "cuda/pooling_forward.cuh"
+#include "cuda/pooling_gather.cuh"
+#include "cuda/roi_align.cuh"
+
+namespace roiops::cuda {
+namespace {
+
+template <class W>
+struct PositionSensitive : Upright<W> {
+  static constexpr bool kPositionSensitive = true;
+};
+
+template <class W>
+struct PsRoiAlign : AlignElements<PositionSensitive<W>> {
+  struct Visit {
+    AlignAxes<W> axes;
+    int bin_y, bin_x;
+  };
+
+  __device__ __forceinline__ Window describe(const Pooling& p, const Roi<W>& roi, Window bin, Visit& visit) const {
+    const AlignAxes<W> axes = align_axes(p, roi, this->sampling);
+    visit = {axes, bin.y.begin, bin.x.begin};
+    return {axes.y.reach(bin.y), axes.x.reach(bin.x)};
+  }
+
+  template <class Add>
+  __device__ __forceinline__ void for_each_bin(const Pooling&, const Visit& visit, int y, int x, Add add) const {
+    const W down = visit.axes.y.weight(visit.bin_y, y), across = visit.axes.x.weight(visit.bin_x, x);
+    if (down != 0 && across != 0) add(0, down * across);
+  }
+};
+
+template <class W>
+struct PsRoiPool : Linear<PositionSensitive<W>> {
+  struct Visit {
+    W share;
+  };
+
+  __device__ __forceinline__ static Window cells_of(const Pooling& p, const Roi<W>& roi, int y, int x) {
+    const PsPoolAxes<W> axes = ps_pool_axes(p, roi);
+    return {axes.y.cells({y, y + 1}), axes.x.cells({x, x + 1})};
+  }
+
+  __device__ __forceinline__ static W area(Window cells) { return W(cells.y.size()) * W(cells.x.size()); }
+
+  template <class T, class Partial>
+  __device__ __forceinline__ bool element(const Pooling& p, const Roi<W>& roi, Element element, const T* plane,
+                                          Partial& result) const {
+    const Window cells = cells_of(p, roi, element.y, element.x);
+    if (cells.empty()) return false;
+    const uint32_t width = p.levels[0].width, cell_bytes = cell_bytes_of<T>(p.levels[0]);
+    W sum = 0;
+#pragma unroll 1
+    for (int y = cells.y.begin; y < cells.y.end; ++y) {
+#pragma unroll 1
+      for (int x = cells.x.begin; x < cells.x.end; x += 4) {
+        T values[4] = {};
+        each<4>([&](int i) {
+          if (x + i < cells.x.end) values[i] = *cell_at(plane, y * width + x + i, cell_bytes);
+        });
+        each<4>([&](int i) { sum += widen(values[i]); });
+      }
+    }
+    result.value = sum / area(cells);
+    return true;
+  }
+
+  __device__ __forceinline__ void spread(const Pooling& p, const Roi<W>& roi, Element element, W* plane, W grad) const {
+    const Window cells = cells_of(p, roi, element.y, element.x);
+    if (cells.empty()) return;
+    const uint32_t width = p.levels[0].width, cell_bytes = cell_bytes_of<W>(p.levels[0]);
+    const W part = grad / area(cells);
+#pragma unroll 1
+    for (int y = cells.y.begin; y < cells.y.end; ++y) {
+#pragma unroll 1
+      for (int x = cells.x.begin; x < cells.x.end; ++x) atomicAdd(cell_at(plane, y * width + x, cell_bytes), part);
+    }
+  }
+
+  __device__ __forceinline__ Window describe(const Pooling& p, const Roi<W>& roi, Window bin, Visit& visit) const {
+    const Window cells = cells_of(p, roi, bin.y.begin, bin.x.begin);
+    visit.share = 1 / greater(area(cells), W(1));
+    return cells;
+  }
+
+  template <class Add>
+  __device__ __forceinline__ void for_each_bin(const Pooling&, const Visit& visit, int, int, Add add) const {
+    add(0, visit.share);
+  }
+};
+
+template <class T>
+bool gathering_pays(const Pooling& p) {
+  return p.channels >= 8;
+}
+
+}  // namespace
+
+void ps_roi_align_forward(const Pooling& p, int ratio, const Queue& queue) {
+  with_element_type(p.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    forward_by_elements<T>(p, PsRoiAlign<Work<T>>{{{}, ps_sampling(ratio)}}, queue.stream);
+  });
+}
+
+void ps_roi_align_backward(const Pooling& p, int ratio, const Queue& queue) {
+  with_element_type(p.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    linear_backward<T>(p, PsRoiAlign<Work<T>>{{{}, ps_sampling(ratio)}}, gathering_pays<T>(p), queue);
+  });
+}
+
+void ps_roi_pool_forward(const Pooling& p, const Queue& queue) {
+  with_element_type(p.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    forward_by_elements<T>(p, PsRoiPool<Work<T>>{}, queue.stream);
+  });
+}
+
+void ps_roi_pool_backward(const Pooling& p, const Queue& queue) {
+  with_element_type(p.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    linear_backward<T>(p, PsRoiPool<Work<T>>{}, gathering_pays<T>(p), queue);
+  });
+}
+
+}  // namespace roiops::cuda

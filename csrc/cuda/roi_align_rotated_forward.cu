@@ -1,0 +1,232 @@
+// Rotated RoIAlign on the forward frame. Its bins are not separable, so it has poolers of its own. Both give a
+// row of bins to a warp, and read cells of weight 0 too: a NaN sends the block to the exact rule.
+#include "cuda/pooling_forward.cuh"
+#include "cuda/roi_align_rotated.cuh"
+
+#ifndef SLAB
+#define SLAB 16
+#endif
+#ifndef BLOCKS
+#define BLOCKS 4
+#endif
+#ifndef COPY
+#define COPY 1
+#endif
+namespace roiops::cuda {
+namespace {
+
+// Along a side of a bin. Beyond it most samples may be off the map, and the exact rule leaves those out.
+constexpr int kMaxSamples = 64;
+
+template <class W>
+struct Placed {
+  RotatedGrid<W> grid;
+  int level, image;
+};
+
+// One thread places the RoI for the block. Returns, after a barrier, whether a pooler can take it.
+template <class W>
+__device__ __forceinline__ bool place(const Pooling& p, int ratio, const Patch& patch, Placed<W>& placed, int (&redo)[3]) {
+  if (threadIdx.x == 0) {
+    const RotatedRoi<W> roi = read_rotated_roi<W>(p, patch.roi);
+    const RotatedGrid<W> grid = rotated_grid(p, roi, ratio);
+    placed = {grid, roi.level, roi.image};
+    redo[0] = !roi.usable() || greater(grid.v.samples, grid.u.samples) > kMaxSamples;
+    redo[1] = redo[2] = 0;
+  }
+  __syncthreads();
+  return !redo[0];
+}
+
+template <int kChannels, class W, class Read>
+__device__ __forceinline__ void add_sample(const Corners<W>& corners, Read read, W (&sums)[kChannels]) {
+  decltype(read(0)) values[4];
+  each<4>([&](int i) { values[i] = read(corners.cells[i]); });
+  each<4>([&](int i) {
+    each<kChannels>([&](int c) { sums[c] = fma(corners.weights[i], widen(values[i].at[c]), sums[c]); });
+  });
+}
+
+// For channel-last maps. Half a warp takes a bin, with 16 bytes of channels to a lane.
+template <class T>
+struct ByPacks {
+  using W = Work<T>;
+  using Layout = ChannelLast<T>;
+  using Tables = Placed<W>;
+  static constexpr int kSlab = Layout::kSlab, kBlocks = sizeof(T) == 8 ? 1 : 4;
+
+  __device__ __forceinline__ static void pool(const Pooling& p, const RotatedElements<W>& op, const Patch& patch,
+                                              ForwardShared<T, ByPacks>& shared) {
+    if (!place(p, op.ratio, patch, shared.tables, shared.redo)) return;
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, c = lane % Layout::kLanes * Layout::kChannels;
+    if (warp >= patch.bins.y.size() || c >= patch.count) return;
+    const RotatedGrid<W> grid = shared.tables.grid;
+    const Level& level = p.levels[shared.tables.level];
+    const Layout read(plane_of<const T>(level, shared.tables.image, patch.channel + c), level, 0);
+    W probe = 0;
+#pragma unroll 1
+    for (int bin = lane / Layout::kLanes; bin < patch.bins.x.size(); bin += kWarp / Layout::kLanes) {
+      W sums[Layout::kChannels] = {};
+#pragma unroll 1
+      for (int row = 0; row < grid.v.samples; ++row) {
+        const W at_v = grid.v.position(patch.bins.y.begin + warp, row);
+#pragma unroll 1
+        for (int column = 0; column < grid.u.samples; ++column) {
+          const RotatedSample<W> sample = grid.sample(at_v, grid.u.position(patch.bins.x.begin + bin, column));
+          add_sample(Corners<W>::on_map(sample, grid.width), read, sums);
+        }
+      }
+      each<Layout::kChannels>([&](int i) {
+        probe += sums[i];
+        shared.staged[c + i][warp * patch.pitch + bin] = narrow<T>(sums[i]);
+      });
+    }
+    if (probe != probe) atomicOr(&shared.redo[2], 1);
+  }
+};
+
+// For any other layout, and made for contiguous rows. A line of samples crosses the rows of the map, so reading
+// them in place would take a sector for each value. The block first finds the run of cells that its samples touch
+// in each row: their footprint. It copies that to shared memory four channels at a time, with lanes along the
+// rows. Four lanes then share a bin's samples. Samples too far apart for that are read in place.
+template <class T>
+struct ByFootprint {
+  using W = Work<T>;
+  using Layout = Planar<T>;
+  static constexpr int kSlab = SLAB, kBlocks = sizeof(T) == 8 ? 1 : BLOCKS;
+  static constexpr int kChannels = Layout::kChannels, kRows = 2 * kWarp, kCellsByThread = 4;
+
+  struct Tables : Placed<W> {
+    // Row y of the map is entry y % kRows, whose run takes in all between the rows that share it.
+    uint32_t first[kRows], end[kRows];  // cells
+    uint32_t filled[kRows];             // slots, by the runs up to this one
+    uint32_t shift[kRows];              // from a cell to its slot
+    Pack<T, kChannels> slots[kForwardRows * kWarp * kCellsByThread];
+  };
+
+  struct Sum {
+    W value;
+
+    __device__ __forceinline__ void merge(Sum other) { value += other.value; }
+    __device__ __forceinline__ Sum from_lane(int distance) const {
+      return {__shfl_xor_sync(kAllLanes, value, distance)};
+    }
+  };
+
+  // Calls body(sample) on the samples of this lane, or on all but its first.
+  template <class Body>
+  __device__ __forceinline__ static void for_each_sample(const RotatedGrid<W>& grid, const Patch& patch, bool but_first, Body body) {
+    const uint32_t thread = thread_afresh();
+    const int y = patch.bins.y.begin + thread / kWarp, x = patch.bins.x.begin + thread % kWarp / 4;
+    if (y >= patch.bins.y.end || x >= patch.bins.x.end) return;
+#pragma unroll 1
+    for (int row = thread / 2 % 2; row < grid.v.samples; row += 2) {
+#pragma unroll 1
+      for (int column = thread % 2 + (but_first && row < 2 ? 2 : 0); column < grid.u.samples; column += 2)
+        body(grid.sample(grid.v.position(y, row), grid.u.position(x, column)), row < 2 && column < 2);
+    }
+  }
+
+  __device__ __forceinline__ static bool on_map(const RotatedSample<W>& sample) {
+    return sample.y.low_weight > 0 && sample.x.low_weight > 0;
+  }
+
+  __device__ __forceinline__ static void pool(const Pooling& p, const RotatedElements<W>& op, const Patch& patch,
+                                              ForwardShared<T, ByFootprint>& shared) {
+    Tables& tables = shared.tables;
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+    if (threadIdx.x < kRows) tables.first[threadIdx.x] = UINT32_MAX, tables.end[threadIdx.x] = 0;
+    if (!place<W>(p, op.ratio, patch, tables, shared.redo)) return;
+    const RotatedGrid<W>& grid = tables.grid;
+    RotatedSample<W> first{};
+    for_each_sample(grid, patch, false, [&](const RotatedSample<W>& sample, bool is_first) {
+      if (is_first) first = sample;
+      if (!on_map(sample)) return;
+      each<2>([&](int i) {
+        const uint32_t y = i ? sample.y.high : sample.y.low;
+        atomicMin(&tables.first[y % kRows], y * grid.width + sample.x.low);
+        atomicMax(&tables.end[y % kRows], y * grid.width + sample.x.high + 1);
+      });
+    });
+    __syncthreads();
+    if (warp == 0) {
+      uint32_t sizes[2];
+      each<2>([&](int i) {
+        const uint32_t end = tables.end[2 * lane + i];
+        sizes[i] = end ? lesser(end - tables.first[2 * lane + i], 1u << 16) : 0;
+      });
+      uint32_t filled = sum_up_to_lane(sizes[0] + sizes[1]) - sizes[0] - sizes[1];
+      each<2>([&](int i) {
+        tables.shift[2 * lane + i] = filled - tables.first[2 * lane + i];
+        tables.filled[2 * lane + i] = filled += sizes[i];
+      });
+    }
+    __syncthreads();
+    const uint32_t count = tables.filled[kRows - 1];
+    const bool copies = COPY && count > 0 && count <= blockDim.x * kCellsByThread;
+    const auto corners_of = [&](const RotatedSample<W>& sample) {
+      if (!copies) return Corners<W>::on_map(sample, grid.width);
+      const auto row = [&](uint32_t y) { return y * grid.width + tables.shift[y % kRows]; };
+      return on_map(sample) ? Corners<W>::of(sample, row(sample.y.low), row(sample.y.high)) : Corners<W>{};
+    };
+    const Corners<W> corners = corners_of(first);
+    const bool more = grid.v.samples > 2 || grid.u.samples > 2;
+    const Level& level = p.levels[tables.level];
+    const T* slab = plane_of<const T>(level, tables.image, patch.channel);
+    T* staged = &shared.staged[lane % 4][warp * patch.pitch + lane / 4];
+    const bool has_bin = warp < patch.bins.y.size() && lane / 4 < patch.bins.x.size();
+    W probe = 0;
+    const auto pool_channels = [&](int c, auto read) {
+      W sums[kChannels] = {};
+      add_sample(corners, read, sums);
+      if (more) for_each_sample(grid, patch, true, [&](const RotatedSample<W>& sample, bool) { add_sample(corners_of(sample), read, sums); });
+      const W sum = Layout::trade(Layout::trade(Sum{sums[0]}, Sum{sums[1]}, 1), Layout::trade(Sum{sums[2]}, Sum{sums[3]}, 1), 2).value;
+      if (has_bin) staged[c * kStagedPitch] = narrow<T>(sum), probe += sum;
+    };
+
+    if (copies) {
+      uint32_t cells[kCellsByThread];
+      each<kCellsByThread>([&](int i) {
+        const uint32_t slot = i * blockDim.x + threadIdx.x;
+        if (slot >= count) return;
+        int row = 0;
+#pragma unroll
+        for (int half = kRows / 2; half; half /= 2) row += tables.filled[row + half - 1] <= slot ? half : 0;
+        cells[i] = slot - tables.shift[row];
+      });
+      Pack<T, kChannels> values[kCellsByThread];
+      const auto fetch = [&](int c) {
+        const Layout read(slab, level, patch.count, c);
+        each<kCellsByThread>([&](int i) {
+          if (i * blockDim.x + threadIdx.x < count) values[i] = read(cells[i]);
+        });
+      };
+      fetch(0);
+#pragma unroll 1
+      for (int c = 0; c < patch.count; c += kChannels) {
+        if (c) __syncthreads();
+        each<kCellsByThread>([&](int i) {
+          if (i * blockDim.x + threadIdx.x < count) tables.slots[i * blockDim.x + threadIdx.x] = values[i];
+        });
+        if (c + kChannels < patch.count) fetch(c + kChannels);
+        __syncthreads();
+        pool_channels(c, [&](uint32_t slot) { return tables.slots[slot]; });
+      }
+    } else {
+#pragma unroll 1
+      for (int c = 0; c < patch.count; c += kChannels) pool_channels(c, Layout(slab, level, patch.count, c));
+    }
+    if (probe != probe) atomicOr(&shared.redo[2], 1);
+  }
+};
+
+}  // namespace
+
+void roi_align_rotated_forward(const Pooling& p, int ratio, const Queue& queue) {
+  with_element_type(p.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    forward<T, ByPacks<T>, ByFootprint<T>>(p, RotatedElements<Work<T>>{{}, ratio}, queue.allocate, queue.stream);
+  });
+}
+
+}  // namespace roiops::cuda
