@@ -12,7 +12,11 @@ namespace roiops::cuda {
 
 // A warp has 4x8 cells, which is near square and still a whole sector of each row.
 constexpr int kGatherRows = 16, kGatherColumns = 16, kWarpRows = 4, kWarpColumns = kWarp / kWarpRows;
-constexpr int kGatherThreads = kGatherRows * kGatherColumns, kGatherChannels = 32;
+constexpr int kGatherThreads = kGatherRows * kGatherColumns, kShortRun = 8;
+
+// Position-sensitive ops have few channels for each bin, and gain more from a fourth block on a multiprocessor.
+template <class Op>
+constexpr int kGatherSlab = Op::kPositionSensitive ? 24 : 32;
 
 template <class Op>
 struct GatherShared {
@@ -26,45 +30,58 @@ struct GatherShared {
   VisitList<Visit> list;
 };
 
-template <class T, class W>
+__device__ __forceinline__ bool meets(Window cells, int top, int left, int rows, int columns) {
+  return (top + rows > cells.y.begin) & (top < cells.y.end) & (left + columns > cells.x.begin) & (left < cells.x.end);
+}
+
+template <class T, class W, int kSlab>
 __device__ __forceinline__ void add_bin(const T* grad, uint32_t channel_bytes, int channels, W weight,
-                                        W (&sums)[kGatherChannels]) {
-  constexpr int kRun = 16;
-  if (channels == kGatherChannels) {
-    each<kGatherChannels / kRun>([&](int run) {
+                                        W (&sums)[kSlab]) {
+  constexpr int kRun = kSlab / 2;
+  if (channels == kSlab) {
+    each<kSlab / kRun>([&](int run) {
       T values[kRun];
       each<kRun>([&](int c) { values[c] = load(cell_at(grad, run * kRun + c, channel_bytes)); });
       each<kRun>([&](int c) { sums[run * kRun + c] = fma(weight, widen(values[c]), sums[run * kRun + c]); });
     });
     return;
   }
-  each<kGatherChannels / 8>([&](int run) {
-    if (run * 8 >= channels) return;
-    T values[8];
-    const int last = pinned(channels - 1);
-    each<8>([&](int c) { values[c] = load(cell_at(grad, lesser(run * 8 + c, last), channel_bytes)); });
-    each<8>([&](int c) { sums[run * 8 + c] = fma(weight, widen(values[c]), sums[run * 8 + c]); });
+  each<kSlab / kShortRun>([&](int run) {
+    const int first = run * kShortRun, left = pinned(channels) - first;
+    if (left <= 0) return;
+    T values[kShortRun];
+    if (left >= kShortRun) {
+      each<kShortRun>([&](int c) { values[c] = load(cell_at(grad, first + c, channel_bytes)); });
+    } else {
+      each<kShortRun>([&](int c) { values[c] = load(cell_at(grad, first + lesser(c, left - 1), channel_bytes)); });
+    }
+    each<kShortRun>([&](int c) { sums[first + c] = fma(weight, widen(values[c]), sums[first + c]); });
   });
 }
 
-template <class T, class W>
-__device__ __forceinline__ void write_cell(T* to, int64_t step, int channels, const W (&sums)[kGatherChannels]) {
+template <class T, class W, int kSlab>
+__device__ __forceinline__ void write_cell(T* to, int64_t step, int channels, const W (&sums)[kSlab]) {
   constexpr int kPack = 16 / sizeof(T);
-  if (step == 1 && channels == kGatherChannels && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
-    each<kGatherChannels / kPack>([&](int i) {
+  if (step == 1 && channels == kSlab && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
+    each<kSlab / kPack>([&](int i) {
       Pack<T, kPack> pack;
       each<kPack>([&](int c) { pack.at[c] = narrow<T>(sums[i * kPack + c]); });
       reinterpret_cast<float4*>(to)[i] = bit_cast<float4>(pack);
     });
     return;
   }
-  each<kGatherChannels>([&](int c) {
-    if (c < channels) *to = narrow<T>(sums[c]), to += step;
+  each<kSlab / kShortRun>([&](int run) {
+    const int first = run * kShortRun;
+    if (first >= channels) return;
+    each<kShortRun>([&](int c) {
+      if (first + c < channels) *to = narrow<T>(sums[first + c]);
+      to += step;
+    });
   });
 }
 
 template <class T, class Op>
-__global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8 ? 1 : 3)
+__global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8 ? 1 : Op::kPositionSensitive ? 4 : 3)
     pooling_backward_gather(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling, const Op op) {
   using W = Work<T>;
   using Visit = typename GatherShared<Op>::Visit;
@@ -77,7 +94,7 @@ __global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8 ? 1 : 3)
     y = tile.cells.y.begin + warp / kAcross * kWarpRows + lane / kWarpColumns;
     x = tile.cells.x.begin + warp % kAcross * kWarpColumns + lane % kWarpColumns;
   };
-  W sums[kGatherChannels] = {};
+  W sums[kGatherSlab<Op>] = {};
 
   const auto describe = [&](int64_t index, const auto& roi, Window bins, Visit& visit) {
     if constexpr (Op::kPositionSensitive) {
@@ -93,14 +110,19 @@ __global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8 ? 1 : 3)
     int y, x;
     own_cell(y, x);
 #pragma unroll 1
-    for (int v = 0; v < count; ++v) {
-      const Visit& visit = shared.list[v];
-      const Window cells = visit.cells;
-      if ((y < cells.y.begin) | (y >= cells.y.end) | (x < cells.x.begin) | (x >= cells.x.end)) continue;
-      op.for_each_bin(p, visit.own, y, x, [&](uint32_t bin, W weight) {
-        add_bin(cell_at(static_cast<const T*>(visit.first), bin, sizeof(T)),
-                pinned<uint32_t>(p.bins_y * p.bins_x * sizeof(T)), tile.channels.size(), weight, sums);
-      });
+    for (int first = 0; first < count; first += kWarp) {
+      const int lane = thread_afresh() % kWarp, top = y - lane / kWarpColumns, left = x - lane % kWarpColumns;
+      const Window near = shared.list[lesser(first + lane, count - 1)].cells;
+      uint32_t mine = __ballot_sync(kAllLanes, (first + lane < count) & meets(near, top, left, kWarpRows, kWarpColumns));
+#pragma unroll 1
+      for (; mine; mine &= mine - 1) {
+        const Visit& visit = shared.list[first + __ffs(mine) - 1];
+        if (!meets(visit.cells, y, x, 1, 1)) continue;
+        op.for_each_bin(p, visit.own, y, x, [&](uint32_t bin, W weight) {
+          add_bin(cell_at(static_cast<const T*>(visit.first), bin, sizeof(T)),
+                  pinned<uint32_t>(p.bins_y * p.bins_x * sizeof(T)), tile.channels.size(), weight, sums);
+        });
+      }
     }
   });
 
@@ -125,7 +147,7 @@ void linear_backward(const Pooling& p, Op op, bool pays, const Queue& queue) {
   if (!queue.ordered && !in_blocks(pays)) return backward_by_elements<T>(p, op, queue);
   const Patches all_bins{p.bins_y, p.bins_x, Divisor::of(1), Divisor::of(1)};
   backward_by_tiles<T, typename Op::Shape>(
-      pooling_backward_gather<T, Op>, kGatherThreads, kGatherChannels, all_bins,
+      pooling_backward_gather<T, Op>, kGatherThreads, kGatherSlab<Op>, all_bins,
       [](const Level&) { return std::pair(kGatherRows, kGatherColumns); }, p, queue.allocate, queue.stream, op);
 }
 

@@ -16,19 +16,31 @@ struct PositionSensitive : Upright<W> {
 template <class W>
 struct PsRoiAlign : AlignElements<PositionSensitive<W>> {
   struct Visit {
+    Pack<W, 4> at;  // if the ratio is 2: the samples down, then those across
     AlignAxes<W> axes;
     int bin_y, bin_x;
   };
 
   __device__ __forceinline__ Window describe(const Pooling& p, const Roi<W>& roi, Window bin, Visit& visit) const {
     const AlignAxes<W> axes = align_axes(p, roi, this->sampling);
-    visit = {axes, bin.y.begin, bin.x.begin};
+    const auto at = [](const AlignAxis<W>& axis, Span bins, int index) {
+      return settled(axis.position(bins.begin, index), W(axis.size));
+    };
+    if (this->sampling.ratio == 2) visit.at = {{at(axes.y, bin.y, 0), at(axes.y, bin.y, 1), at(axes.x, bin.x, 0), at(axes.x, bin.x, 1)}};
+    visit.axes = axes, visit.bin_y = bin.y.begin, visit.bin_x = bin.x.begin;
     return {axes.y.reach(bin.y), axes.x.reach(bin.x)};
   }
 
   template <class Add>
   __device__ __forceinline__ void for_each_bin(const Pooling&, const Visit& visit, int y, int x, Add add) const {
-    const W down = visit.axes.y.weight(visit.bin_y, y), across = visit.axes.x.weight(visit.bin_x, x);
+    W down, across;
+    if (this->sampling.ratio == 2) {
+      const Pack<W, 4> samples = visit.at;
+      down = (weight_on(W(y), samples.at[0]) + weight_on(W(y), samples.at[1])) / 2;
+      across = (weight_on(W(x), samples.at[2]) + weight_on(W(x), samples.at[3])) / 2;
+    } else {
+      down = visit.axes.y.weight(visit.bin_y, y), across = visit.axes.x.weight(visit.bin_x, x);
+    }
     if (down != 0 && across != 0) add(0, down * across);
   }
 };

@@ -49,6 +49,17 @@ __device__ __forceinline__ void for_each_pairing(const AlignAxes<W>& axes, Eleme
   }
 }
 
+// What sample_at gives one cell, in two steps. The first puts a sample on the map, or far from every cell.
+template <class W>
+__device__ __forceinline__ W settled(W raw, W size) {
+  return (raw >= -1) & (raw <= size) ? fmin(fmax(raw, W(0)), size - 1) : -2;
+}
+
+template <class W>
+__device__ __forceinline__ W weight_on(W cell, W at) {
+  return fmax(fmin(at - (cell - 1), (cell + 1) - at), W(0));
+}
+
 template <class Shape, class W = typename Shape::W>
 struct AlignElements : Linear<Shape> {
   Sampling sampling;

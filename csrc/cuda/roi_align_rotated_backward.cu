@@ -1,6 +1,7 @@
 // The gradient of rotated RoIAlign, on the gathering frame. A cell turned into the box's frame is near only a
 // few bins, and its weight in each comes from the forward pass's own sample positions.
 #include "cuda/pooling_gather.cuh"
+#include "cuda/roi_align.cuh"
 #include "cuda/roi_align_rotated.cuh"
 
 namespace roiops::cuda {
@@ -27,13 +28,6 @@ struct alignas(16) BinFinder {
   }
 };
 
-// What sample_at gives one cell.
-template <class W>
-__device__ __forceinline__ W weight_on(W cell, W raw, W size) {
-  const W inside = fmin(fmax(raw, W(0)), size - 1), part = fmin(inside - (cell - 1), (cell + 1) - inside);
-  return (raw >= -1) & (raw <= size) ? fmax(part, W(0)) : 0;
-}
-
 template <class W>
 struct RotatedGather : RotatedElements<W> {
   struct Visit {
@@ -53,7 +47,7 @@ struct RotatedGather : RotatedElements<W> {
   __device__ __forceinline__ static W weight(const RotatedGrid<W>& grid, int bin_y, int bin_x, int y, int x) {
     W sum = 0;
     const auto add = [&](W at_v, W at_u) {
-      sum = fma(weight_on(W(y), grid.y_of(at_v, at_u), W(grid.height)), weight_on(W(x), grid.x_of(at_v, at_u), W(grid.width)), sum);
+      sum = fma(weight_on(W(y), settled(grid.y_of(at_v, at_u), W(grid.height))), weight_on(W(x), settled(grid.x_of(at_v, at_u), W(grid.width))), sum);
     };
     if (grid.v.samples == 2 && grid.u.samples == 2) {
       each<4>([&](int i) { add(grid.v.position(bin_y, i / 2), grid.u.position(bin_x, i % 2)); });

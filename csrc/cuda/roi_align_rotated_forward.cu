@@ -3,15 +3,6 @@
 #include "cuda/pooling_forward.cuh"
 #include "cuda/roi_align_rotated.cuh"
 
-#ifndef SLAB
-#define SLAB 16
-#endif
-#ifndef BLOCKS
-#define BLOCKS 4
-#endif
-#ifndef COPY
-#define COPY 1
-#endif
 namespace roiops::cuda {
 namespace {
 
@@ -20,7 +11,7 @@ constexpr int kMaxSamples = 64;
 
 template <class W>
 struct Placed {
-  RotatedGrid<W> grid;
+  alignas(16) RotatedGrid<W> grid;
   int level, image;
 };
 
@@ -93,7 +84,7 @@ template <class T>
 struct ByFootprint {
   using W = Work<T>;
   using Layout = Planar<T>;
-  static constexpr int kSlab = SLAB, kBlocks = sizeof(T) == 8 ? 1 : BLOCKS;
+  static constexpr int kSlab = 24, kBlocks = sizeof(T) == 8 ? 1 : 4;
   static constexpr int kChannels = Layout::kChannels, kRows = 2 * kWarp, kCellsByThread = 4;
 
   struct Tables : Placed<W> {
@@ -113,17 +104,17 @@ struct ByFootprint {
     }
   };
 
-  // Calls body(sample) on the samples of this lane, or on all but its first.
+  // Calls body(sample) on every other sample of every other row of a bin, as its four lanes share them.
   template <class Body>
-  __device__ __forceinline__ static void for_each_sample(const RotatedGrid<W>& grid, const Patch& patch, bool but_first, Body body) {
+  __device__ __forceinline__ static void for_each_sample(const RotatedGrid<W>& grid, const Patch& patch, Body body) {
     const uint32_t thread = thread_afresh();
     const int y = patch.bins.y.begin + thread / kWarp, x = patch.bins.x.begin + thread % kWarp / 4;
     if (y >= patch.bins.y.end || x >= patch.bins.x.end) return;
 #pragma unroll 1
     for (int row = thread / 2 % 2; row < grid.v.samples; row += 2) {
 #pragma unroll 1
-      for (int column = thread % 2 + (but_first && row < 2 ? 2 : 0); column < grid.u.samples; column += 2)
-        body(grid.sample(grid.v.position(y, row), grid.u.position(x, column)), row < 2 && column < 2);
+      for (int column = thread % 2; column < grid.u.samples; column += 2)
+        body(grid.sample(grid.v.position(y, row), grid.u.position(x, column)));
     }
   }
 
@@ -138,9 +129,9 @@ struct ByFootprint {
     if (threadIdx.x < kRows) tables.first[threadIdx.x] = UINT32_MAX, tables.end[threadIdx.x] = 0;
     if (!place<W>(p, op.ratio, patch, tables, shared.redo)) return;
     const RotatedGrid<W>& grid = tables.grid;
-    RotatedSample<W> first{};
-    for_each_sample(grid, patch, false, [&](const RotatedSample<W>& sample, bool is_first) {
-      if (is_first) first = sample;
+    RotatedSample<W> own{};  // the lane's only sample, unless it has `more`
+    for_each_sample(grid, patch, [&](const RotatedSample<W>& sample) {
+      own = sample;
       if (!on_map(sample)) return;
       each<2>([&](int i) {
         const uint32_t y = i ? sample.y.high : sample.y.low;
@@ -163,52 +154,58 @@ struct ByFootprint {
     }
     __syncthreads();
     const uint32_t count = tables.filled[kRows - 1];
-    const bool copies = COPY && count > 0 && count <= blockDim.x * kCellsByThread;
+    const bool copies = count > 0 && count <= blockDim.x * kCellsByThread;
+    const Level& level = p.levels[tables.level];
+    const T* slab = pinned(plane_of<const T>(level, tables.image, patch.channel));
+    uint32_t cells[kCellsByThread];
+    Pack<T, kChannels> values[kCellsByThread];
+    const auto each_slot = [&](auto body) {
+      const uint32_t thread = thread_afresh();
+      each<kCellsByThread>([&](int i) {
+        if (i * blockDim.x + thread < count) body(i, i * blockDim.x + thread);
+      });
+    };
+    if (copies) {
+      const Layout read(slab, level, patch.count);
+      each_slot([&](int i, uint32_t slot) {
+        const uint32_t* filled = tables.filled;
+#pragma unroll
+        for (int half = kRows / 2; half; half /= 2) filled += filled[half - 1] <= slot ? half : 0;
+        cells[i] = slot - tables.shift[filled - tables.filled];
+        values[i] = read(cells[i]);
+      });
+    }
     const auto corners_of = [&](const RotatedSample<W>& sample) {
       if (!copies) return Corners<W>::on_map(sample, grid.width);
       const auto row = [&](uint32_t y) { return y * grid.width + tables.shift[y % kRows]; };
       return on_map(sample) ? Corners<W>::of(sample, row(sample.y.low), row(sample.y.high)) : Corners<W>{};
     };
-    const Corners<W> corners = corners_of(first);
+    Corners<W> corners = corners_of(own);
     const bool more = grid.v.samples > 2 || grid.u.samples > 2;
-    const Level& level = p.levels[tables.level];
-    const T* slab = plane_of<const T>(level, tables.image, patch.channel);
     T* staged = &shared.staged[lane % 4][warp * patch.pitch + lane / 4];
     const bool has_bin = warp < patch.bins.y.size() && lane / 4 < patch.bins.x.size();
     W probe = 0;
     const auto pool_channels = [&](int c, auto read) {
       W sums[kChannels] = {};
-      add_sample(corners, read, sums);
-      if (more) for_each_sample(grid, patch, true, [&](const RotatedSample<W>& sample, bool) { add_sample(corners_of(sample), read, sums); });
+      if (more) {
+        for_each_sample(grid, patch, [&](const RotatedSample<W>& sample) { add_sample(corners_of(sample), read, sums); });
+        corners = {};  // which frees its registers
+      } else {
+        add_sample(corners, read, sums);
+      }
       const W sum = Layout::trade(Layout::trade(Sum{sums[0]}, Sum{sums[1]}, 1), Layout::trade(Sum{sums[2]}, Sum{sums[3]}, 1), 2).value;
       if (has_bin) staged[c * kStagedPitch] = narrow<T>(sum), probe += sum;
     };
 
     if (copies) {
-      uint32_t cells[kCellsByThread];
-      each<kCellsByThread>([&](int i) {
-        const uint32_t slot = i * blockDim.x + threadIdx.x;
-        if (slot >= count) return;
-        int row = 0;
-#pragma unroll
-        for (int half = kRows / 2; half; half /= 2) row += tables.filled[row + half - 1] <= slot ? half : 0;
-        cells[i] = slot - tables.shift[row];
-      });
-      Pack<T, kChannels> values[kCellsByThread];
-      const auto fetch = [&](int c) {
-        const Layout read(slab, level, patch.count, c);
-        each<kCellsByThread>([&](int i) {
-          if (i * blockDim.x + threadIdx.x < count) values[i] = read(cells[i]);
-        });
-      };
-      fetch(0);
 #pragma unroll 1
       for (int c = 0; c < patch.count; c += kChannels) {
         if (c) __syncthreads();
-        each<kCellsByThread>([&](int i) {
-          if (i * blockDim.x + threadIdx.x < count) tables.slots[i * blockDim.x + threadIdx.x] = values[i];
-        });
-        if (c + kChannels < patch.count) fetch(c + kChannels);
+        each_slot([&](int i, uint32_t slot) { tables.slots[slot] = values[i]; });
+        if (c + kChannels < patch.count) {
+          const Layout read(slab, level, patch.count, c + kChannels);
+          each_slot([&](int i, uint32_t) { values[i] = read(cells[i]); });
+        }
         __syncthreads();
         pool_channels(c, [&](uint32_t slot) { return tables.slots[slot]; });
       }
