@@ -33,30 +33,6 @@ Window hull(Window a, Window b) {
                           " for a batch of " + std::to_string(images));
 }
 
-void check_image_indices(const Pooling& p) {
-  with_work_type(p.dtype, [&](auto zero) {
-    using W = decltype(zero);
-    for (int64_t index = 0; index < p.roi_count; ++index) {
-      if (!read_roi<W>(p, index).has_image)
-        refuse_image_index(index, static_cast<const W*>(p.rois)[5 * index], p.images);
-    }
-  });
-}
-
-// A dense tensor may give any stride for a dimension of size 1.
-Pooling with_plain_strides(Pooling p) {
-  for (int index = 0; index < p.level_count; ++index) {
-    Level& level = p.levels[index];
-    const int64_t cells = int64_t{level.height} * level.width;
-    const bool channel_last = level.channel_stride == 1 && p.channels > 1;
-    level.image_stride = cells * p.channels;
-    level.channel_stride = channel_last ? 1 : cells;
-    level.column_stride = channel_last ? p.channels : 1;
-    level.row_stride = level.width * level.column_stride;
-  }
-  return p;
-}
-
 // Going forward, a band is a whole map. Going backward it is a few rows of one, so that its sums take little
 // memory, and it is one tile, so that no two threads add to a cell.
 class Plan {
@@ -215,6 +191,31 @@ class Plan {
 
 }  // namespace
 
+void check_image_indices(const Pooling& p) {
+  with_work_type(p.dtype, [&](auto zero) {
+    using W = decltype(zero);
+    for (int64_t index = 0; index < p.roi_count; ++index) {
+      const W image = static_cast<const W*>(p.rois)[p.roi_columns * index];
+      RoiPlace place;
+      place.locate(p, image, zero);
+      if (!place.has_image) refuse_image_index(index, image, p.images);
+    }
+  });
+}
+
+Pooling with_plain_strides(Pooling p, int64_t channels) {
+  for (int index = 0; index < p.level_count; ++index) {
+    Level& level = p.levels[index];
+    const int64_t cells = int64_t{level.height} * level.width;
+    const bool channel_last = level.channel_stride == 1 && channels > 1;
+    level.image_stride = cells * channels;
+    level.channel_stride = channel_last ? 1 : cells;
+    level.column_stride = channel_last ? channels : 1;
+    level.row_stride = level.width * level.column_stride;
+  }
+  return p;
+}
+
 void pool_forward(const Pooling& p, const PoolingKernels& op, const void* options, bool planned,
                   int threads) {
   check_image_indices(p);
@@ -230,7 +231,7 @@ void pool_forward(const Pooling& p, const PoolingKernels& op, const void* option
 void pool_backward(const Pooling& given, const PoolingKernels& op, const void* options, bool planned,
                    int threads) {
   check_image_indices(given);
-  const Pooling p = with_plain_strides(given);
+  const Pooling p = with_plain_strides(given, given.channels);
 
   const int bytes = p.dtype == DType::kFloat64 ? 8 : p.dtype == DType::kFloat32 ? 4 : 2;
   const PoolingCall call{p, options, true};

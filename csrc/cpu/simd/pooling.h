@@ -3,10 +3,11 @@
 // tensor.
 //
 // An op is a class template over the working precision, made from the PoolingCall, with:
-//   describe(roi, footprint, records)  sets the window and costs, writes a record, and returns where that
-//   ends pool(view, part, bins)             sets the part's bins, from either view of views.h spread(view,
-//   part, bins)           adds their gradient to those cells that are in view.rows shortcut<kBackward>(roi,
-//   index, view, bins)
+//   read(p, index)                     gives the RoI, in the shape that the op takes
+//   describe(roi, footprint, records)  sets the window and costs, writes a record, and returns its end
+//   pool(view, part, bins)             sets the part's bins, from either view of views.h
+//   spread(view, part, bins)           adds their gradient to those cells that are in view.rows
+//   shortcut<kBackward>(roi, index, view, bins)
 //                                      may serve all channels of a RoI that is not worth a record, and say so
 //   skip(index)                        hears of a RoI that is not finite, going forward
 //   kPlanesAtOnce                      how many planes `pool` likes to take
@@ -33,7 +34,7 @@ template <class T, class Op>
 ROIOPS_INLINE size_t describe_roi(const PoolingCall& call, const Op& op, int64_t index, Footprint& footprint,
                                   Scratch& records, size_t at) {
   const Pooling& p = call.problem;
-  const Roi<Work<T>> roi = read_roi<Work<T>>(p, index);
+  const auto roi = Op::read(p, index);
   footprint = {index, roi.finite ? roi.level : -1, roi.image, {}, at, 0, 0};
   if (roi.finite) return op.describe(roi, footprint, records);
   if (!call.backward) {
@@ -288,7 +289,7 @@ void run_unplanned(const PoolingCall& call, int64_t begin, int64_t end, Workspac
     using T = decltype(zero);
     const Op<Work<T>> op(call);
     for (int64_t index = begin; index < end; ++index) {
-      const Roi<Work<T>> roi = read_roi<Work<T>>(p, index);
+      const auto roi = op.read(p, index);
       const Level& level = p.levels[roi.level];
       const PlaneView<T> view = view_of<T>(level, roi.image, 0, {0, level.height});
       const PlaneBins<T> bins{pooled_of<T>(p, index, 0), p.bins_y * p.bins_x};

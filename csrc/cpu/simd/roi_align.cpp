@@ -19,6 +19,8 @@ class MeanOfBin {
         bins_x_(p_.bins_x),
         header_((bins_y_ + bins_x_ + 5) / 2 * 8) {}
 
+  ROIOPS_INLINE static Roi<W> read(const Pooling& p, int64_t index) { return read_roi<W>(p, index); }
+
   // A record starts with where the taps of each row and then of each column of bins begin, where they end,
   // and the last three fields of Record. The taps follow, and then the map's column for each entry of the
   // line.

@@ -17,6 +17,8 @@ class MaxOfBin {
         channels_(p_.channels),
         backward_(call.backward) {}
 
+  ROIOPS_INLINE static Roi<W> read(const Pooling& p, int64_t index) { return read_roi<W>(p, index); }
+
   // A record is the span of each row and then of each column of bins.
   ROIOPS_INLINE size_t describe(const Roi<W>& roi, Footprint& footprint, Scratch& records) const {
     const Level& level = p_.levels[roi.level];
