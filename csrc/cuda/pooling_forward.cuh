@@ -1,6 +1,6 @@
 // The forward pass of any pooling op. A block takes one patch of one RoI's bins for a slab of channels. A
-// pooler puts the results in shared memory, from where stores are contiguous. Blocks go through all RoIs for one
-// slab before the next, so that RoIs find each other's cells in the L2 cache.
+// pooler puts the results in shared memory, from where stores are contiguous. Blocks go through all RoIs for
+// one slab before the next, so that RoIs find each other's cells in the L2 cache.
 //
 // An op supplies its exact rule for one `element`, and a `recorder`.
 #pragma once
@@ -69,7 +69,8 @@ template <>
 constexpr int kForwardBlocks<float, ChannelLast<float>> = 3;
 #endif
 
-// The pooler for separable bins. It lists the taps once in shared memory, and gives each row of bins to a warp.
+// The pooler for separable bins. It lists the taps once in shared memory, and gives each row of bins to a
+// warp.
 //
 // The loops have no case for NaN, or for taps that only pad a list. They keep a `probe` that turns NaN when
 // that may have mattered, and the block then does its work again by the exact rule.

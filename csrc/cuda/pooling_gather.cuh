@@ -1,6 +1,6 @@
-// A backward pass by tiles for any linear op. A thread owns one cell for a slab of channels, in registers. For
-// each RoI it works out which bins read the cell, and how much, and gathers their gradients. Warps share only
-// the list of RoIs, so none waits for another between visits, and the sums are always deterministic.
+// A backward pass by tiles for any linear op. A thread owns one cell for a slab of channels, in registers.
+// For each RoI it works out which bins read the cell, and how much, and gathers their gradients. Warps share
+// only the list of RoIs, so none waits for another between visits, and the sums are always deterministic.
 //
 // The op supplies a `Visit`, which `describe` fills in, and `for_each_bin`.
 #pragma once
@@ -14,7 +14,8 @@ namespace roiops::cuda {
 constexpr int kGatherRows = 16, kGatherColumns = 16, kWarpRows = 4, kWarpColumns = kWarp / kWarpRows;
 constexpr int kGatherThreads = kGatherRows * kGatherColumns, kShortRun = 8;
 
-// Position-sensitive ops have few channels for each bin, and gain more from a fourth block on a multiprocessor.
+// Position-sensitive ops have few channels for each bin, and gain more from a fourth block on a
+// multiprocessor.
 template <class Op>
 constexpr int kGatherSlab = Op::kPositionSensitive ? 24 : 32;
 
@@ -31,7 +32,8 @@ struct GatherShared {
 };
 
 __device__ __forceinline__ bool meets(Window cells, int top, int left, int rows, int columns) {
-  return (top + rows > cells.y.begin) & (top < cells.y.end) & (left + columns > cells.x.begin) & (left < cells.x.end);
+  return (top + rows > cells.y.begin) & (top < cells.y.end) & (left + columns > cells.x.begin) &
+         (left < cells.x.end);
 }
 
 template <class T, class W, int kSlab>
@@ -53,7 +55,8 @@ __device__ __forceinline__ void add_bin(const T* grad, uint32_t channel_bytes, i
     if (left >= kShortRun) {
       each<kShortRun>([&](int c) { values[c] = load(cell_at(grad, first + c, channel_bytes)); });
     } else {
-      each<kShortRun>([&](int c) { values[c] = load(cell_at(grad, first + lesser(c, left - 1), channel_bytes)); });
+      each<kShortRun>(
+          [&](int c) { values[c] = load(cell_at(grad, first + lesser(c, left - 1), channel_bytes)); });
     }
     each<kShortRun>([&](int c) { sums[first + c] = fma(weight, widen(values[c]), sums[first + c]); });
   });
@@ -81,8 +84,11 @@ __device__ __forceinline__ void write_cell(T* to, int64_t step, int channels, co
 }
 
 template <class T, class Op>
-__global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8 ? 1 : Op::kPositionSensitive ? 4 : 3)
-    pooling_backward_gather(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling, const Op op) {
+__global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8           ? 1
+                                                  : Op::kPositionSensitive ? 4
+                                                                           : 3)
+    pooling_backward_gather(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling,
+                            const Op op) {
   using W = Work<T>;
   using Visit = typename GatherShared<Op>::Visit;
   ROIOPS_SHARED(GatherShared<Op>, shared);
@@ -101,7 +107,8 @@ __global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8 ? 1 : Op::kPosi
       const int y = tile.bin / p.bins_x, x = tile.bin - y * p.bins_x;
       bins = {{y, y + 1}, {x, x + 1}};
     }
-    visit.first = static_cast<const T*>(p.pooled) + Element{index, tile.channels.begin, 0, 0}.offset(p) + tile.bin;
+    visit.first =
+        static_cast<const T*>(p.pooled) + Element{index, tile.channels.begin, 0, 0}.offset(p) + tile.bin;
     const Window cells = op.describe(p, roi, bins, visit.own).within(tile.cells);
     visit.cells = cells;
     return !cells.empty();
@@ -110,13 +117,14 @@ __global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8 ? 1 : Op::kPosi
     int y, x;
     own_cell(y, x);
 #pragma unroll 1
-    for (int first = 0; first < count; first += kWarp) {
+    for (; count > 0; count -= kWarp) {
       const int lane = thread_afresh() % kWarp, top = y - lane / kWarpColumns, left = x - lane % kWarpColumns;
-      const Window near = shared.list[lesser(first + lane, count - 1)].cells;
-      uint32_t mine = __ballot_sync(kAllLanes, (first + lane < count) & meets(near, top, left, kWarpRows, kWarpColumns));
+      const Window near = shared.list[greater(count - 1 - lane, 0)].cells;
+      uint32_t mine =
+          __ballot_sync(kAllLanes, (lane < count) & meets(near, top, left, kWarpRows, kWarpColumns));
 #pragma unroll 1
       for (; mine; mine &= mine - 1) {
-        const Visit& visit = shared.list[first + __ffs(mine) - 1];
+        const Visit& visit = shared.list[count - __ffs(mine)];
         if (!meets(visit.cells, y, x, 1, 1)) continue;
         op.for_each_bin(p, visit.own, y, x, [&](uint32_t bin, W weight) {
           add_bin(cell_at(static_cast<const T*>(visit.first), bin, sizeof(T)),
@@ -148,7 +156,8 @@ void linear_backward(const Pooling& p, Op op, bool pays, const Queue& queue) {
   const Patches all_bins{p.bins_y, p.bins_x, Divisor::of(1), Divisor::of(1)};
   backward_by_tiles<T, typename Op::Shape>(
       pooling_backward_gather<T, Op>, kGatherThreads, kGatherSlab<Op>, all_bins,
-      [](const Level&) { return std::pair(kGatherRows, kGatherColumns); }, p, queue.allocate, queue.stream, op);
+      [](const Level&) { return std::pair(kGatherRows, kGatherColumns); }, p, queue.allocate, queue.stream,
+      op);
 }
 
 }  // namespace roiops::cuda

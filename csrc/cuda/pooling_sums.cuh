@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(kElementThreads)
   const W grad = widen(load(static_cast<const T*>(p.pooled) + offset));
   const auto roi = checked_roi<Op>(p, element.roi);
   if (!roi.usable()) return;
-  op.spread(p, roi, element, pinned(plane_of<W>(p.levels[roi.level], roi.image, element.source<Op>(p))), grad);
+  op.spread(p, roi, element, pinned(plane_of<W>(p.levels[roi.level], roi.image, element.source<Op>(p))),
+            grad);
 }
 
 template <class T, class Op>
@@ -78,7 +79,8 @@ void backward_by_elements(const Pooling& p, Op op, const Queue& queue) {
   backward_with_atomics<T>(maps, queue.allocate, queue.stream, [&](Pooling sums) {
     sums.channels = p.channels;
     const Elements elements = Elements::of(p);
-    launch(pooling_backward_elements<T, Op>, elements.blocks(), kElementThreads, queue.stream, sums, op, elements);
+    launch(pooling_backward_elements<T, Op>, elements.blocks(), kElementThreads, queue.stream, sums, op,
+           elements);
   });
 }
 

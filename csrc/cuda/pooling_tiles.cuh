@@ -21,7 +21,7 @@ struct Tiling {
   } levels[kMaxLevels];
   Divisor slabs, tiles;
   Divisor parts;  // how many blocks share a tile's RoIs. More than one write to `through_sums`.
-  Divisor bins;  // a block of a position-sensitive op takes the channels of one bin
+  Divisor bins;   // a block of a position-sensitive op takes the channels of one bin
   int slab_channels;
   Patches patches;
   uint32_t* sets;  // [kind][set][words], or null if every tile looks at every RoI
@@ -62,7 +62,8 @@ __device__ __forceinline__ Tile own_tile(const Pooling& p, const Tiling& tiling)
           {channel, lesser(channel + tiling.slab_channels, p.channels)},
           {{top, lesser<int>(top + shape.rows.value, p.levels[level].height)},
            {left, lesser<int>(left + shape.columns.value, p.levels[level].width)}},
-          {(rest * p.level_count + level) % kWarp, row % kWarp, column % kWarp}, bin};
+          {(rest * p.level_count + level) % kWarp, row % kWarp, column % kWarp},
+          bin};
 }
 
 // Calls write(plane) with where the tile's first channel goes, in the type that it has there.
@@ -147,8 +148,8 @@ __global__ void __launch_bounds__(kSurveyThreads)
     const Level& level = p.levels[roi.level];
     sets = !roi.usable() ? 0
            : kind == 0   ? 1u << (roi.image * p.level_count + roi.level) % kWarp
-           : kind == 1 ? sets_between(box.y1, box.y2, level.height, tiling.levels[roi.level].rows)
-                       : sets_between(box.x1, box.x2, level.width, tiling.levels[roi.level].columns);
+           : kind == 1   ? sets_between(box.y1, box.y2, level.height, tiling.levels[roi.level].rows)
+                         : sets_between(box.x1, box.x2, level.width, tiling.levels[roi.level].columns);
   }
   uint32_t members = 0;
 #pragma unroll

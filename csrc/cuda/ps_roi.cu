@@ -1,5 +1,5 @@
-// Position-sensitive pooling. No two bins of a RoI read the same channel, so a block has nothing to share going
-// forward, and a thread takes each element.
+// Position-sensitive pooling. No two bins of a RoI read the same channel, so a block has nothing to share
+// going forward, and a thread takes each element.
 #include "common/ps_roi.h"
 #include "cuda/pooling_forward.cuh"
 #include "cuda/pooling_gather.cuh"
@@ -21,18 +21,21 @@ struct PsRoiAlign : AlignElements<PositionSensitive<W>> {
     int bin_y, bin_x;
   };
 
-  __device__ __forceinline__ Window describe(const Pooling& p, const Roi<W>& roi, Window bin, Visit& visit) const {
+  __device__ __forceinline__ Window describe(const Pooling& p, const Roi<W>& roi, Window bin,
+                                             Visit& visit) const {
     const AlignAxes<W> axes = align_axes(p, roi, this->sampling);
     const auto at = [](const AlignAxis<W>& axis, Span bins, int index) {
       return settled(axis.position(bins.begin, index), W(axis.size));
     };
-    if (this->sampling.ratio == 2) visit.at = {{at(axes.y, bin.y, 0), at(axes.y, bin.y, 1), at(axes.x, bin.x, 0), at(axes.x, bin.x, 1)}};
+    if (this->sampling.ratio == 2)
+      visit.at = {{at(axes.y, bin.y, 0), at(axes.y, bin.y, 1), at(axes.x, bin.x, 0), at(axes.x, bin.x, 1)}};
     visit.axes = axes, visit.bin_y = bin.y.begin, visit.bin_x = bin.x.begin;
     return {axes.y.reach(bin.y), axes.x.reach(bin.x)};
   }
 
   template <class Add>
-  __device__ __forceinline__ void for_each_bin(const Pooling&, const Visit& visit, int y, int x, Add add) const {
+  __device__ __forceinline__ void for_each_bin(const Pooling&, const Visit& visit, int y, int x,
+                                               Add add) const {
     W down, across;
     if (this->sampling.ratio == 2) {
       const Pack<W, 4> samples = visit.at;
@@ -59,8 +62,8 @@ struct PsRoiPool : Linear<PositionSensitive<W>> {
   __device__ __forceinline__ static W area(Window cells) { return W(cells.y.size()) * W(cells.x.size()); }
 
   template <class T, class Partial>
-  __device__ __forceinline__ bool element(const Pooling& p, const Roi<W>& roi, Element element, const T* plane,
-                                          Partial& result) const {
+  __device__ __forceinline__ bool element(const Pooling& p, const Roi<W>& roi, Element element,
+                                          const T* plane, Partial& result) const {
     const Window cells = cells_of(p, roi, element.y, element.x);
     if (cells.empty()) return false;
     const uint32_t width = p.levels[0].width, cell_bytes = cell_bytes_of<T>(p.levels[0]);
@@ -80,7 +83,8 @@ struct PsRoiPool : Linear<PositionSensitive<W>> {
     return true;
   }
 
-  __device__ __forceinline__ void spread(const Pooling& p, const Roi<W>& roi, Element element, W* plane, W grad) const {
+  __device__ __forceinline__ void spread(const Pooling& p, const Roi<W>& roi, Element element, W* plane,
+                                         W grad) const {
     const Window cells = cells_of(p, roi, element.y, element.x);
     if (cells.empty()) return;
     const uint32_t width = p.levels[0].width, cell_bytes = cell_bytes_of<W>(p.levels[0]);
@@ -88,11 +92,13 @@ struct PsRoiPool : Linear<PositionSensitive<W>> {
 #pragma unroll 1
     for (int y = cells.y.begin; y < cells.y.end; ++y) {
 #pragma unroll 1
-      for (int x = cells.x.begin; x < cells.x.end; ++x) atomicAdd(cell_at(plane, y * width + x, cell_bytes), part);
+      for (int x = cells.x.begin; x < cells.x.end; ++x)
+        atomicAdd(cell_at(plane, y * width + x, cell_bytes), part);
     }
   }
 
-  __device__ __forceinline__ Window describe(const Pooling& p, const Roi<W>& roi, Window bin, Visit& visit) const {
+  __device__ __forceinline__ Window describe(const Pooling& p, const Roi<W>& roi, Window bin,
+                                             Visit& visit) const {
     const Window cells = cells_of(p, roi, bin.y.begin, bin.x.begin);
     visit.share = 1 / greater(area(cells), W(1));
     return cells;

@@ -90,21 +90,22 @@ struct AlignElements : Linear<Shape> {
     return true;
   }
 
-  __device__ __forceinline__ void spread(const Pooling& p, const Roi<W>& roi, Element element, W* plane, W grad) const {
-  const uint32_t width = p.levels[roi.level].width, cell_bytes = cell_bytes_of<W>(p.levels[roi.level]);
-  for_each_pairing(align_axes(p, roi, sampling), element,
-                   [&](const SamplePair<W>& down, const SamplePair<W>& across) {
+  __device__ __forceinline__ void spread(const Pooling& p, const Roi<W>& roi, Element element, W* plane,
+                                         W grad) const {
+    const uint32_t width = p.levels[roi.level].width, cell_bytes = cell_bytes_of<W>(p.levels[roi.level]);
+    for_each_pairing(align_axes(p, roi, sampling), element,
+                     [&](const SamplePair<W>& down, const SamplePair<W>& across) {
 #pragma unroll
-                     for (int i = 0; i < SamplePair<W>::kCells; ++i) {
-                       if (down.weights[i] == 0) continue;
+                       for (int i = 0; i < SamplePair<W>::kCells; ++i) {
+                         if (down.weights[i] == 0) continue;
 #pragma unroll
-                       for (int j = 0; j < SamplePair<W>::kCells; ++j) {
-                         if (across.weights[j] == 0) continue;
-                         atomicAdd(cell_at(plane, down.cells[i] * width + across.cells[j], cell_bytes),
-                                   down.weights[i] * grad * across.weights[j]);
+                         for (int j = 0; j < SamplePair<W>::kCells; ++j) {
+                           if (across.weights[j] == 0) continue;
+                           atomicAdd(cell_at(plane, down.cells[i] * width + across.cells[j], cell_bytes),
+                                     down.weights[i] * grad * across.weights[j]);
+                         }
                        }
-                     }
-                   });
+                     });
   }
 };
 

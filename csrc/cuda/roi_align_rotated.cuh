@@ -31,7 +31,8 @@ struct Corners {
   W weights[4];
 
   // `upper` and `lower` are the numbers of column 0 in the sample's two rows.
-  __device__ __forceinline__ static Corners of(const RotatedSample<W>& sample, uint32_t upper, uint32_t lower) {
+  __device__ __forceinline__ static Corners of(const RotatedSample<W>& sample, uint32_t upper,
+                                               uint32_t lower) {
     const Sample<W>&y = sample.y, &x = sample.x;
     return {{upper + x.low, upper + x.high, lower + x.low, lower + x.high},
             {y.low_weight * x.low_weight, y.low_weight * x.high_weight, y.high_weight * x.low_weight,
@@ -48,10 +49,12 @@ struct RotatedElements : Linear<Rotated<W>> {
   int ratio;
 
   template <class Body>
-  __device__ __forceinline__ void for_each_sample(const Pooling& p, const RotatedRoi<W>& roi, Element element, Body body) const {
+  __device__ __forceinline__ void for_each_sample(const Pooling& p, const RotatedRoi<W>& roi, Element element,
+                                                  Body body) const {
     const RotatedGrid<W> grid = rotated_grid(p, roi, ratio);
-    grid.for_each_sample(element.y, element.x, grid.whole_map(),
-                         [&](const RotatedSample<W>& sample) { body(Corners<W>::on_map(sample, grid.width)); });
+    grid.for_each_sample(element.y, element.x, grid.whole_map(), [&](const RotatedSample<W>& sample) {
+      body(Corners<W>::on_map(sample, grid.width));
+    });
   }
 
   template <class T, class Partial>
@@ -61,17 +64,21 @@ struct RotatedElements : Linear<Rotated<W>> {
     result.value = 0;
     for_each_sample(p, roi, element, [&](const Corners<W>& corners) {
       T values[4];
-      each<4>([&](int i) { values[i] = corners.weights[i] != 0 ? *cell_at(plane, corners.cells[i], cell_bytes) : T{}; });
+      each<4>([&](int i) {
+        values[i] = corners.weights[i] != 0 ? *cell_at(plane, corners.cells[i], cell_bytes) : T{};
+      });
       each<4>([&](int i) { result.value = fma(corners.weights[i], widen(values[i]), result.value); });
     });
     return true;
   }
 
-  __device__ __forceinline__ void spread(const Pooling& p, const RotatedRoi<W>& roi, Element element, W* plane, W grad) const {
+  __device__ __forceinline__ void spread(const Pooling& p, const RotatedRoi<W>& roi, Element element,
+                                         W* plane, W grad) const {
     const uint32_t cell_bytes = cell_bytes_of<W>(p.levels[roi.level]);
     for_each_sample(p, roi, element, [&](const Corners<W>& corners) {
       each<4>([&](int i) {
-        if (corners.weights[i] != 0) atomicAdd(cell_at(plane, corners.cells[i], cell_bytes), corners.weights[i] * grad);
+        if (corners.weights[i] != 0)
+          atomicAdd(cell_at(plane, corners.cells[i], cell_bytes), corners.weights[i] * grad);
       });
     });
   }
