@@ -7,31 +7,43 @@
 namespace roiops::cuda {
 namespace {
 
-// Finds the bins along u or v that may read a cell.
+// The whole numbers below `count` that lie within `reach` of `middle`.
 template <class W>
-struct alignas(16) BinFinder {
-  W per_y, per_x;  // bins for each cell from the box's centre
-  W low, high;     // the first and last for a cell at the centre, before rounding inwards
+__device__ __forceinline__ Span around(W middle, W reach, int count) {
+  const auto whole = [](W at) { return static_cast<int>(clamp(at, W(0), W(1 << 30))); };
+  return {whole(ceil(middle - reach)), lesser(whole(middle + reach + 1), count)};
+}
+
+// Finds the bins and samples along u or v that may touch a cell. Places are in bins, whose centres are at
+// whole numbers.
+template <class W>
+struct alignas(16) Finder {
+  W per_y, per_x, centre;
+  W bin_reach, sample_reach;
 
   // A sample touches cells up to `radius` from it along the axis.
-  __device__ __forceinline__ static BinFinder of(const RotatedAxis<W>& axis, W down, W across, W radius) {
-    if (!(fabs(axis.bin_size) > W(1e-6))) return {0, 0, 0, INFINITY};
-    const W scale = 1 / axis.bin_size, middle = -axis.start * scale - W(0.5);
-    const W reach = radius * fabs(scale) + W(0.5) - W(0.5) * fabs(axis.spacing * scale);
-    return {down * scale, across * scale, middle - reach, middle + reach};
+  __device__ __forceinline__ static Finder of(const RotatedAxis<W>& axis, bool adaptive, W down, W across,
+                                              W radius) {
+    if (!(fabs(axis.bin_size) > W(1e-6))) return {0, 0, 0, INFINITY, INFINITY};
+    const W scale = 1 / axis.bin_size, reach = radius * fabs(scale), samples = reach * W(axis.samples);
+    // In a box so huge that rounding moves samples by several cells, they weigh too little to look for.
+    return {down * scale, across * scale, -axis.start * scale - W(0.5),
+            reach + W(0.5) - W(0.5) * fabs(axis.spacing * scale),
+            adaptive && !axis.takes_all() ? lesser(samples, W(6)) : samples};
   }
 
-  __device__ __forceinline__ Span near(W y, W x, int bins) const {
-    const W at = fma(y, per_y, x * per_x);
-    return {static_cast<int>(ceil(clamp(at + low, W(0), W(bins)))),
-            static_cast<int>(clamp(at + high + 1, W(0), W(bins)))};
+  // Of a cell, given from the centre of the box.
+  __device__ __forceinline__ W place(W y, W x) const { return fma(y, per_y, fma(x, per_x, centre)); }
+
+  __device__ __forceinline__ Span samples_near(W place, int bin, int samples) const {
+    return around(fma(place - W(bin) + W(0.5), W(samples), W(-0.5)), sample_reach, samples);
   }
 };
 
 template <class W>
 struct RotatedGather : RotatedElements<W> {
   struct Visit {
-    BinFinder<W> down, across;
+    Finder<W> down, across;
     alignas(16) RotatedGrid<W> grid;
   };
 
@@ -41,46 +53,42 @@ struct RotatedGather : RotatedElements<W> {
     const W sin = grid.turn.sin, cos = grid.turn.cos, rounding = sizeof(W) == 8 ? 2e-15 : 1e-6;
     const W radius = (fabs(sin) + fabs(cos)) * W(1.001) + fabs(roi.x) * rounding + fabs(roi.y) * rounding +
                      fabs(roi.width) * rounding + fabs(roi.height) * rounding;
-    visit = {BinFinder<W>::of(grid.v, cos, sin, radius), BinFinder<W>::of(grid.u, -sin, cos, radius), grid};
+    visit.grid = grid;
+    visit.down = Finder<W>::of(grid.v, this->ratio <= 0, cos, sin, radius);
+    visit.across = Finder<W>::of(grid.u, this->ratio <= 0, -sin, cos, radius);
     return grid.reach(bins);
-  }
-
-  __device__ __forceinline__ static W weight(const RotatedGrid<W>& grid, int bin_y, int bin_x, int y, int x) {
-    W sum = 0;
-    const auto add = [&](W at_v, W at_u) {
-      sum = fma(weight_on(W(y), settled(grid.y_of(at_v, at_u), W(grid.height))),
-                weight_on(W(x), settled(grid.x_of(at_v, at_u), W(grid.width))), sum);
-    };
-    if (grid.v.samples == 2 && grid.u.samples == 2) {
-      each<4>([&](int i) { add(grid.v.position(bin_y, i / 2), grid.u.position(bin_x, i % 2)); });
-    } else {
-      const Window cell{{y, y + 1}, {x, x + 1}};
-      const Span rows = grid.rows_near(bin_y, cell);
-#pragma unroll 1
-      for (int row = rows.begin; row < rows.end; ++row) {
-        const W at_v = grid.v.position(bin_y, row);
-        const Span columns = grid.columns_near(bin_x, at_v, cell);
-#pragma unroll 1
-        for (int column = columns.begin; column < columns.end; ++column)
-          add(at_v, grid.u.position(bin_x, column));
-      }
-    }
-    return sum * grid.share;
   }
 
   template <class Add>
   __device__ __forceinline__ void for_each_bin(const Pooling& p, const Visit& visit, int y, int x,
                                                Add add) const {
-    const W from_y = W(y) - visit.grid.y, from_x = W(x) - visit.grid.x;
-    const Span rows = visit.down.near(from_y, from_x, p.bins_y),
-               columns = visit.across.near(from_y, from_x, p.bins_x);
-    if (columns.empty()) return;
-    // One loop, so that a warp goes round as often as its busiest lane.
+    const RotatedGrid<W>& grid = visit.grid;
+    const auto place = [&](const Finder<W>& finder) { return finder.place(W(y) - grid.y, W(x) - grid.x); };
+    const Span bins_y = around(place(visit.down), visit.down.bin_reach, p.bins_y);
+    const Span bins_x = around(place(visit.across), visit.across.bin_reach, p.bins_x);
+    if (bins_x.empty()) return;
+    // One loop, so that a warp goes round only as often as its busiest lane.
 #pragma unroll 1
-    for (int bin_y = rows.begin, bin_x = columns.begin; bin_y < rows.end;) {
-      const W part = weight(visit.grid, bin_y, bin_x, y, x);
-      if (part != 0) add(bin_y * p.bins_x + bin_x, part);
-      if (++bin_x == columns.end) bin_x = columns.begin, ++bin_y;
+    for (int bin_y = bins_y.begin, bin_x = bins_x.begin; bin_y < bins_y.end;) {
+      W sum = 0;
+      const auto add_sample = [&](int row, int column) {
+        const W at_v = grid.v.position(bin_y, row), at_u = grid.u.position(bin_x, column);
+        sum = fma(weight_on(W(y), settled(grid.y_of(at_v, at_u), W(grid.height))),
+                  weight_on(W(x), settled(grid.x_of(at_v, at_u), W(grid.width))), sum);
+      };
+      if (this->ratio == 2) {
+        each<4>([&](int i) { add_sample(i / 2, i % 2); });
+      } else {
+        const Span rows = visit.down.samples_near(place(visit.down), bin_y, grid.v.samples);
+        const Span columns = visit.across.samples_near(place(visit.across), bin_x, grid.u.samples);
+#pragma unroll 1
+        for (int row = rows.begin; row < rows.end; ++row) {
+#pragma unroll 1
+          for (int column = columns.begin; column < columns.end; ++column) add_sample(row, column);
+        }
+      }
+      if (const W weight = sum * grid.share; weight != 0) add(bin_y * p.bins_x + bin_x, weight);
+      if (++bin_x == bins_x.end) bin_x = bins_x.begin, ++bin_y;
     }
   }
 };

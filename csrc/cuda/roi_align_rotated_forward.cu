@@ -202,13 +202,14 @@ struct ByFootprint {
       return;
     }
 
-    uint32_t cells[kSlotsByThread];
+    uint32_t cells[kSlotsByThread] = {};
     using Values = Pack<T, kChannels>[kSlotsByThread];
     const auto each_slot = [&](auto body) {
       each<kSlotsByThread>([&](int i) {
         if (const uint32_t slot = i * blockDim.x + threadIdx.x; slot < count) body(i, slot);
       });
     };
+    each_slot([&](int i, uint32_t slot) { cells[i] = tables.cell_in(slot); });
     const auto fetch = [&](int c, Values& values) {
       const Layout read = from_map(c);
       each_slot([&](int i, uint32_t) { values[i] = read(cells[i]); });
@@ -217,7 +218,6 @@ struct ByFootprint {
       if (c) __syncthreads();
       each_slot([&](int i, uint32_t slot) { tables.slots[slot] = values[i]; });
     };
-    each_slot([&](int i, uint32_t slot) { cells[i] = tables.cell_in(slot); });
     if (grid.v.samples > 2 || grid.u.samples > 2) {
 #pragma unroll 1
       for (int c = 0; c < patch.count; c += kChannels) {
