@@ -216,6 +216,16 @@ Pooling with_plain_strides(Pooling p, int64_t channels) {
   return p;
 }
 
+void clear_levels(const Pooling& p, int element_bytes, int threads) {
+  for (int level = 0; level < p.level_count; ++level) {
+    char* data = static_cast<char*>(p.levels[level].data);
+    parallel_ranges(p.images * p.levels[level].image_stride * element_bytes, 0.05, threads,
+                    [&](int64_t begin, int64_t end) {
+                      if (end > begin) memset(data + begin, 0, end - begin);
+                    });
+  }
+}
+
 void pool_forward(const Pooling& p, const PoolingKernels& op, const void* options, bool planned,
                   int threads) {
   check_image_indices(p);
@@ -236,13 +246,7 @@ void pool_backward(const Pooling& given, const PoolingKernels& op, const void* o
   const int bytes = p.dtype == DType::kFloat64 ? 8 : p.dtype == DType::kFloat32 ? 4 : 2;
   const PoolingCall call{p, options, true};
   if (planned || bytes == 2) return Plan(call, op, kernels().vector_bytes).run(threads);
-  for (int level = 0; level < p.level_count; ++level) {
-    char* data = static_cast<char*>(p.levels[level].data);
-    parallel_ranges(p.images * p.levels[level].image_stride * bytes, 0.05, threads,
-                    [&](int64_t begin, int64_t end) {
-                      if (end > begin) memset(data + begin, 0, end - begin);
-                    });
-  }
+  clear_levels(p, bytes, threads);
   Workspace workspace;
   op.run_unplanned(call, 0, p.roi_count, workspace);
 }

@@ -20,6 +20,9 @@ void check_image_indices(const Pooling& p);
 // For dense levels of so many channels, which may give any stride for a dimension of size 1.
 Pooling with_plain_strides(Pooling p, int64_t channels);
 
+// Fills levels of plain strides with zeros.
+void clear_levels(const Pooling& p, int element_bytes, int threads);
+
 void pool_forward(const Pooling& p, const PoolingKernels& op, const void* options, bool planned, int threads);
 
 // The levels are contiguous or channel-last, and every cell of them is written. Each cell sums its RoIs in

@@ -40,8 +40,18 @@ int channels_at_once(const Pooling& p) {
   return p.levels[0].column_stride == 1 || p.bins_y * p.bins_x < 4 ? kChannelsAtOnce : 4;
 }
 
+bool is_16_bit(const Pooling& p) { return p.dtype == DType::kFloat16 || p.dtype == DType::kBFloat16; }
+
+// Channels share the tables, and so do bins if they have several samples.
+bool repays_tables(const PsCall& call) {
+  const Pooling& p = call.problem;
+  if (is_16_bit(p) || p.channels > 2) return true;
+  return call.ratio > 1 ? ps_channels(p) * call.ratio > 12 : p.channels > 1 && ps_channels(p) > 8;
+}
+
 // Neighbouring bins share the output's cache lines, so threads split the RoIs.
 void forward(const PsCall& call, int threads) {
+  if (!repays_tables(call)) return ps_roi_directly(call, false, threads);
   const Pooling& p = call.problem;
   const PsKernels& kernels = ps_roi_kernels();
   const ByImage order(p);
@@ -68,6 +78,7 @@ void forward(const PsCall& call, int threads) {
 
 // Threads split the map's channels, and each cell sums its RoIs in order.
 void backward(const PsCall& call, int threads) {
+  if (!repays_tables(call)) return ps_roi_directly(call, true, threads);
   const Pooling& p = call.problem;
   const Level& map = p.levels[0];
   const PsKernels& kernels = ps_roi_kernels();
@@ -76,8 +87,7 @@ void backward(const PsCall& call, int threads) {
   kernels.describe(call, tables);
 
   const int bins = p.bins_y * p.bins_x;
-  const bool is_16_bit = p.dtype == DType::kFloat16 || p.dtype == DType::kBFloat16;
-  const int planes = is_16_bit ? greater<int64_t>(kMostSums / map.height / map.width, 1) : INT32_MAX;
+  const int planes = is_16_bit(p) ? greater<int64_t>(kMostSums / map.height / map.width, 1) : INT32_MAX;
   const int bin_step = map.column_stride == 1 ? 1 : lesser(bins, planes);
   const int channel_step = lesser(channels_at_once(p), planes / bin_step);
   const int64_t bin_tasks = ceil_div(bins, bin_step), channel_tasks = ceil_div(p.channels, channel_step);

@@ -33,4 +33,7 @@ struct PsKernels {
   void (*spread)(const PsCall& call, const PsTables& tables, const PsTask& task, Scratch& sums);
 };
 
+// Either pass on float32 or float64 with no tables, for calls with too few channels to repay them.
+void ps_roi_directly(const PsCall& call, bool backward, int threads);
+
 }  // namespace roiops::cpu

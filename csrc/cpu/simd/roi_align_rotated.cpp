@@ -6,6 +6,120 @@
 
 namespace roiops::cpu::ROIOPS_ISA {
 
+// Rows of samples. Each has four cells, of which `top` and `left` name the first.
+template <class W>
+struct Samples {
+  static constexpr int kNoCells = INT32_MIN;
+
+  int* top;  // inverted if any cell has weight 0, and kNoCells if all have
+  int* left;
+  W* weights;  // of the cells in row order, `plane` apart
+  int64_t pitch, plane;
+  int across;  // in each row of one bin
+};
+
+// Lists the samples of one RoI. It is out of line, so that all views and element types share it.
+template <class W>
+class Lister {
+ public:
+  // Cells outside `rows` get weight 0.
+  Lister(const Part& part, int bins_x, Span rows)
+      : grid_(load_bits<RotatedGrid<W>>(part.record)),
+        memory_(part.line),
+        bins_x_(bins_x),
+        rows_(rows),
+        cut_(rows.size() < part.roi.window.y.size()),
+        by_rows_(double(grid_.v.samples) * grid_.u.samples * bins_x <= kMostListed) {}
+
+  // Whether a whole row of bins is listed at once. If not, most samples may be far off the map.
+  bool by_rows() const { return by_rows_; }
+
+  __attribute__((noinline)) bool misses(int bin_y) const {
+    return rows_.empty() || (cut_ && grid_.reach({{bin_y, bin_y + 1}, {0, bins_x_}}).y.within(rows_).empty());
+  }
+
+  __attribute__((noinline)) Samples<W> row_of_bins(int bin_y) {
+    const int across = grid_.u.samples;
+    if (!along_) {
+      make_room(grid_.v.samples, across * bins_x_, across);
+      for (int x = 0, at = 0; x < bins_x_; ++x) {
+        for (int index = 0; index < across; ++index) along_[at++] = grid_.u.position(x, index);
+      }
+    }
+    return list(bin_y, {0, grid_.v.samples});
+  }
+
+  __attribute__((noinline)) Span rows_on_map(int bin_y) const {
+    return grid_.rows_near(bin_y, grid_.whole_map());
+  }
+
+  __attribute__((noinline)) Samples<W> row_of_samples(int bin_y, int row, int bin_x) {
+    const Span near = grid_.columns_near(bin_x, grid_.v.position(bin_y, row), grid_.whole_map());
+    if (near.empty()) return {};
+    make_room(1, near.size(), near.size());
+    for (int i = 0; i < near.size(); ++i) along_[i] = grid_.u.position(bin_x, near.begin + i);
+    return list(bin_y, {row, row + 1});
+  }
+
+ private:
+  using V = Vector<W>;
+  static constexpr int L = kLanes<W>, kMostListed = 1 << 14;
+
+  void make_room(int rows, int columns, int across) {
+    const int64_t pitch = ceil_div(columns, L) * L, plane = pitch * rows;
+    along_ = memory_.hold<W>(pitch + 6 * plane);
+    int* cells = reinterpret_cast<int*>(along_ + pitch + 4 * plane);
+    samples_ = {cells, cells + plane, along_ + pitch, pitch, plane, across};
+    store(along_ + pitch - L, V{});
+  }
+
+  // RotatedGrid::sample on vectors.
+  ROIOPS_INLINE Samples<W> list(int bin_y, Span rows) const {
+    using Ints = Lanes<int32_t, W>;
+    const RotatedGrid<W> grid = grid_;
+    const Samples<W> out = samples_;
+    const W *const along = along_, first_row = rows_.begin, last_row = rows_.end - 1;
+    const bool cut = cut_;
+    const V zero{}, height = splat<V>(W(grid.height)), width = splat<V>(W(grid.width));
+    int64_t at = 0;
+    for (int row = rows.begin; row < rows.end; ++row) {
+      const V v = splat<V>(grid.v.position(bin_y, row));
+      for (int64_t column = 0; column < out.pitch; column += L, at += L) {
+        const V u = load(along + column), raw_y = grid.y_of(v, u), raw_x = grid.x_of(v, u);
+        const V y = clamp(raw_y, zero, height - 1), x = clamp(raw_x, zero, width - 1);
+        const Ints top = __builtin_convertvector(y, Ints), left = __builtin_convertvector(x, Ints);
+        const V whole_y = __builtin_convertvector(top, V);
+        const V past_y = y - whole_y, past_x = x - __builtin_convertvector(left, V);
+        const V inside = lesser(lesser(raw_y + 1, height - raw_y), lesser(raw_x + 1, width - raw_x));
+        const V share = inside >= 0 ? splat<V>(grid.share) : zero;
+        V upper = (1 - past_y) * share, lower = past_y * share;
+        if (cut) {
+          const V before = whole_y - first_row, after = last_row - whole_y;
+          upper = lesser(before, after) >= 0 ? upper : zero;
+          lower = lesser(before + 1, after - 1) >= 0 ? lower : zero;
+        }
+        const V weights[] = {upper * (1 - past_x), upper * past_x, lower * (1 - past_x), lower * past_x};
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; ++k) store(out.weights + k * out.plane + at, weights[k]);
+        const V least = lesser(lesser(weights[0], weights[1]), lesser(weights[2], weights[3]));
+        const Ints marked = __builtin_convertvector(upper + lower > 0, Ints)
+                                ? top ^ __builtin_convertvector(least == 0, Ints)
+                                : splat<Ints>(out.kNoCells);
+        memcpy(out.top + at, &marked, sizeof marked), memcpy(out.left + at, &left, sizeof left);
+      }
+    }
+    return out;
+  }
+
+  RotatedGrid<W> grid_;
+  Scratch& memory_;
+  int bins_x_;
+  Span rows_;
+  bool cut_, by_rows_;
+  W* along_ = nullptr;  // u, for each sample of a row
+  Samples<W> samples_{};
+};
+
 template <class W>
 class MeanOfRotatedBin {
  public:
@@ -40,176 +154,81 @@ class MeanOfRotatedBin {
 
   template <class View, class Bins>
   ROIOPS_INLINE void pool(const View& view, const Part& part, Bins bins) const {
-    using Value = typename View::Value;
-    Value sums[View::kDepth] = {};
-    const auto one = [&](const auto* cell, W weight) {
-      ROIOPS_EACH_VECTOR(v) sums[v] += weight * view.read(cell, v);
-    };
-    const auto four = [&](const auto& cells, const W* weights) {
-      ROIOPS_EACH_VECTOR(v) {
-        sums[v] += (weights[0] * view.read(cells[0], v) + weights[1] * view.read(cells[1], v)) +
-                   (weights[2] * view.read(cells[2], v) + weights[3] * view.read(cells[3], v));
-      }
-    };
-    for_each_bin<false>(view, part, bins, one, four, [&](auto visit) {
-      Value total[View::kDepth] = {};
-      visit([&] { ROIOPS_EACH_VECTOR(v) total[v] += sums[v], sums[v] = Value{}; });
-      ROIOPS_EACH_VECTOR(v) bins.set(v, total[v]);
-    });
+    each_bin<false>(view, part, part.roi.window.y, bins);
   }
 
   template <class View, class Bins>
   ROIOPS_INLINE void spread(const View& view, const Part& part, Bins bins) const {
-    typename View::Value grad[View::kDepth];
-    const auto one = [&](auto* cell, W weight) {
-      ROIOPS_EACH_VECTOR(v) view.write(cell, v, view.read(cell, v) + weight * grad[v]);
-    };
-    const auto four = [&](const auto& cells, const W* weights) {
-#pragma GCC unroll 4
-      for (int k = 0; k < 4; ++k) one(cells[k], weights[k]);
-    };
-    for_each_bin<true>(view, part, bins, one, four, [&](auto visit) {
-      ROIOPS_EACH_VECTOR(v) grad[v] = bins.get(v);
-      visit([] {});
-    });
+    each_bin<true>(view, part, part.roi.window.y.within(view.rows), bins);
   }
 
  private:
   using Grid = RotatedGrid<W>;
-  using V = Vector<W>;
-  static constexpr int L = kLanes<W>;
-  static constexpr int kMostListed = 1 << 16;  // samples in a row of bins
 
-  // The samples of a row of bins, in row order.
-  struct Listed {
-    int* offsets;  // from the window's corner to the first of four cells, inverted if any has weight 0
-    W* weights;    // of those cells in row order, `plane` apart
-    int pitch, plane;
-  };
-
-  // Calls bin(visit) for each bin of the part. visit(flush) hands the bin's cells to `one` or `four`, and
-  // calls flush() after each run of samples that is short enough to sum accurately.
-  template <bool kBackward, class View, class Bins, class One, class Four, class Bin>
-  ROIOPS_INLINE void for_each_bin(const View& view, const Part& part, Bins& bins, One one, Four four,
-                                  Bin bin) const {
-    const Grid grid = load_bits<Grid>(part.record);
-    const Window window = part.roi.window;
-    const Span rows = kBackward ? window.y.within(view.rows) : window.y;
-    const int down = grid.v.samples, across = grid.u.samples;
-    const int64_t row_stride = view.row_stride, column_stride = view.column_stride;
-    const int64_t pitch = ceil_div<int64_t>(int64_t{across} * bins_x_, L) * L;
-    if (window.empty() || double(pitch) * down > kMostListed ||
-        window.y.size() * row_stride + window.x.size() * column_stride > INT32_MAX) {
-      for (int y = part.bin_rows.begin; y < part.bin_rows.end; ++y) {
-        for (int x = 0; x < bins_x_; ++x, bins.next())
-          bin([&](auto flush) { one_by_one(view, grid, y, x, {rows, window.x}, one, flush); });
-      }
-      return;
-    }
-    const int plane = pitch * down;
-    W* along = part.line.hold<W>(pitch + 5 * plane);
-    const Listed listed{reinterpret_cast<int*>(along + pitch + 4 * plane), along + pitch, int(pitch), plane};
-    store(along + pitch - L, V{});
-    for (int x = 0, at = 0; x < bins_x_; ++x) {
-      for (int index = 0; index < across; ++index) along[at++] = grid.u.position(x, index);
-    }
-    auto* const corner = view.at(window.y.begin, window.x.begin);
-    const bool cut = rows.size() < window.y.size();
+  template <bool kBackward, class View, class Bins>
+  ROIOPS_INLINE void each_bin(const View& view, const Part& part, Span rows, Bins& bins) const {
+    using Value = typename View::Value;
+    Lister<W> lister(part, bins_x_, rows);
     for (int y = part.bin_rows.begin; y < part.bin_rows.end; ++y) {
-      if (cut && grid.reach({{y, y + 1}, {0, bins_x_}}).y.within(rows).empty()) {
-        bins.skip(bins_x_);
-        continue;
-      }
-      list<kBackward>(grid, y, along, window, rows, row_stride, column_stride, listed);
+      const bool misses = lister.misses(y), listed = !misses && lister.by_rows();
+      const Span batches = misses ? Span{} : listed ? Span{0, 1} : lister.rows_on_map(y);
+      Samples<W> samples = listed ? lister.row_of_bins(y) : Samples<W>{};
       for (int x = 0; x < bins_x_; ++x, bins.next()) {
-        bin([&](auto flush) {
-          for (int64_t first = x * across; first < plane; first += pitch) {
-            for (int64_t at = first; at < first + across; ++at) {
-              const W* column = listed.weights + at;
-              const W weights[] = {column[0], column[plane], column[2 * plane], column[3 * plane]};
-              const int offset = listed.offsets[at];
-              const auto four_at = [&](auto* top, auto body) {
-                decltype(top) const cells[] = {top, top + column_stride, top + row_stride,
-                                               top + row_stride + column_stride};
-                body(cells);
-              };
-              if (__builtin_expect(offset >= 0, true)) {
-                four_at(opaque(corner + offset), [&](const auto& cells) { four(cells, weights); });
-              } else if (offset != kNoCells) {
-                four_at(corner + ~offset, [&](const auto& cells) {
-#pragma GCC unroll 4
-                  for (int k = 0; k < 4; ++k) {
-                    if (weights[k] != 0) one(cells[k], weights[k]);
-                  }
-                });
-              }
+        Value totals[View::kDepth];
+        ROIOPS_EACH_VECTOR(v) totals[v] = Value{};
+        for (int batch = batches.begin; batch < batches.end; ++batch) {
+          if (__builtin_expect(!listed, false)) samples = lister.row_of_samples(y, batch, x);
+          Value values[View::kDepth];
+          ROIOPS_EACH_VECTOR(v) values[v] = kBackward ? bins.get(v) : Value{};
+          blend<kBackward>(view, samples, listed ? x * samples.across : 0, values);
+          ROIOPS_EACH_VECTOR(v) totals[v] += values[v];
+        }
+        if constexpr (!kBackward) ROIOPS_EACH_VECTOR(v) bins.set(v, totals[v]);
+      }
+    }
+  }
+
+  // Adds one bin's cells to `values`, or `values` to them.
+  template <bool kBackward, class View, class Value>
+  ROIOPS_INLINE static void blend(const View& view, const Samples<W>& samples, int64_t first, Value* values) {
+    const int64_t down = view.row_stride, across = view.column_stride, plane = samples.plane;
+    for (; first < plane; first += samples.pitch) {
+      for (int64_t at = first; at < first + samples.across; ++at) {
+        const int top = samples.top[at], left = samples.left[at];
+        const W* weights = samples.weights + at;
+        if (__builtin_expect(top >= 0, true)) {
+          auto *a = opaque(view.at(top, left)), *b = opaque(a + across);
+          auto *c = opaque(a + down), *d = opaque(c + across);
+          const W wa = weights[0], wb = weights[plane], wc = weights[2 * plane], wd = weights[3 * plane];
+          if constexpr (kBackward) {
+            add(view, a, wa, values), add(view, b, wb, values), add(view, c, wc, values),
+                add(view, d, wd, values);
+          } else {
+            ROIOPS_EACH_VECTOR(v) {
+              values[v] += (wa * view.read(a, v) + wb * view.read(b, v)) +
+                           (wc * view.read(c, v) + wd * view.read(d, v));
             }
           }
-          flush();
-        });
-      }
-    }
-  }
-
-  static constexpr int kNoCells = INT32_MIN;
-
-  // Grid::sample on vectors. Cells outside `rows` get weight 0.
-  template <bool kCut>
-  ROIOPS_INLINE static void list(const Grid& grid, int bin_y, const W* along, Window window, Span rows,
-                                 uint32_t row_stride, uint32_t column_stride, const Listed& out) {
-    using Ints = Lanes<int32_t, W>;
-    using Bits = Lanes<uint32_t, W>;
-    const V zero{}, height = splat<V>(W(grid.height)), width = splat<V>(W(grid.width));
-    for (int row = 0, at = 0; row < grid.v.samples; ++row) {
-      const V v = splat<V>(grid.v.position(bin_y, row));
-      for (int column = 0; column < out.pitch; column += L, at += L) {
-        const V u = load(along + column), raw_y = grid.y_of(v, u), raw_x = grid.x_of(v, u);
-        const V y = clamp(raw_y, zero, height - 1), x = clamp(raw_x, zero, width - 1);
-        const Ints top = __builtin_convertvector(y, Ints), left = __builtin_convertvector(x, Ints);
-        const V whole_y = __builtin_convertvector(top, V);
-        const V past_y = y - whole_y, past_x = x - __builtin_convertvector(left, V);
-        const V inside = lesser(lesser(raw_y + 1, height - raw_y), lesser(raw_x + 1, width - raw_x));
-        const V share = inside >= 0 ? splat<V>(grid.share) : zero;
-        V upper = (1 - past_y) * share, lower = past_y * share;
-        if constexpr (kCut) {
-          const V before = whole_y - W(rows.begin), after = W(rows.end - 1) - whole_y;
-          upper = lesser(before, after) >= 0 ? upper : zero;
-          lower = lesser(before + 1, after - 1) >= 0 ? lower : zero;
+        } else if (top != samples.kNoCells) {
+#pragma GCC unroll 1
+          for (int k = 0; k < 4; ++k) {
+            const W weight = weights[k * plane];
+            if (weight == 0) continue;
+            auto* cell = view.at(~top + k / 2, left + k % 2);
+            if constexpr (kBackward) {
+              add(view, cell, weight, values);
+            } else {
+              ROIOPS_EACH_VECTOR(v) values[v] += weight * view.read(cell, v);
+            }
+          }
         }
-        const V weights[] = {upper * (1 - past_x), upper * past_x, lower * (1 - past_x), lower * past_x};
-#pragma GCC unroll 4
-        for (int k = 0; k < 4; ++k) store(out.weights + k * out.plane + at, weights[k]);
-        const V least = lesser(lesser(weights[0], weights[1]), lesser(weights[2], weights[3]));
-        const Ints offset =
-            (Ints)((Bits)(top - window.y.begin) * row_stride + (Bits)(left - window.x.begin) * column_stride);
-        const Ints marked = __builtin_convertvector(upper + lower > 0, Ints)
-                                ? offset ^ __builtin_convertvector(least == 0, Ints)
-                                : splat<Ints>(kNoCells);
-        memcpy(out.offsets + at, &marked, sizeof marked);
       }
     }
   }
 
-  // For a RoI with too many samples to list, of which most may be far from `cells`.
-  template <class View, class One, class Flush>
-  ROIOPS_INLINE static void one_by_one(const View& view, const Grid& grid, int bin_y, int bin_x, Window cells,
-                                       One one, Flush flush) {
-    const Span rows = cells.empty() ? Span{} : grid.rows_near(bin_y, grid.whole_map());
-    for (int row = rows.begin; row < rows.end; ++row) {
-      const W v = grid.v.position(bin_y, row);
-      const Span columns = grid.columns_near(bin_x, v, grid.whole_map());
-      for (int column = columns.begin; column < columns.end; ++column) {
-        const RotatedSample<W> sample = grid.sample(v, grid.u.position(bin_x, column));
-        const auto blend = [&](int y, W weight) {
-          if (y < cells.y.begin || y >= cells.y.end) return;
-          const W left = weight * sample.x.low_weight, right = weight * sample.x.high_weight;
-          if (left != 0) one(view.at(y, sample.x.low), left);
-          if (right != 0) one(view.at(y, sample.x.high), right);
-        };
-        blend(sample.y.low, sample.y.low_weight), blend(sample.y.high, sample.y.high_weight);
-      }
-      flush();
-    }
+  template <class View, class Value>
+  ROIOPS_INLINE static void add(const View& view, W* cell, W weight, const Value* grad) {
+    ROIOPS_EACH_VECTOR(v) view.write(cell, v, view.read(cell, v) + weight * grad[v]);
   }
 
   const Pooling& p_;
