@@ -75,6 +75,13 @@ def random_rois(count, shape, side=None, seed=0):
     return torch.cat([(draws[:, :1] * images).floor(), centres - reach, centres + reach], dim=1)
 
 
+def turned(rois, degrees):
+    """Upright RoIs as rotated ones."""
+    low, high = rois[:, 1:3], rois[:, 3:]
+    angles = torch.as_tensor(degrees).to(rois).expand(len(rois))
+    return torch.cat([rois[:, :1], (low + high) / 2, high - low, angles[:, None]], dim=1)
+
+
 def misaligned(tensor):
     """The same values and strides, one element past an aligned address."""
     return tensor.new_empty(tensor.numel() + 1).as_strided(tensor.shape, tensor.stride(), 1).copy_(tensor)
