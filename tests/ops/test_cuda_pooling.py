@@ -15,12 +15,13 @@ from tests.ops.helpers import (
     normal,
     on,
     random_rois,
+    turned,
     whole_numbers,
     with_gradient,
 )
 from tests.ops.tables import each_pooling_op
+from tests.ops.test_pooling_variants import Variant, each_op, each_variant
 
-pytestmark = each_pooling_op
 on_cuda = on("emulated", "cuda", fixture="device_backend")
 
 # Shape, RoIs, their longest side, bins.
@@ -45,6 +46,7 @@ def on_the_cpu(op, features, rois, bins, grad=None):
 
 
 @on_cuda
+@each_pooling_op
 @pytest.mark.parametrize("path", ["chosen", "blocks", "elements"])
 @pytest.mark.parametrize(
     ("layout", "dtype"), [("contiguous", torch.float32), ("channels_last", torch.float16)], ids=str
@@ -61,6 +63,7 @@ def test_corners(op, each_device, corner, layout, dtype, path):
 
 
 @on_cuda
+@each_pooling_op
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("side", [5, 30])
 def test_values_that_are_not_finite_stay_where_they_belong(op, each_device, either_backward, side, layout):
@@ -74,6 +77,7 @@ def test_values_that_are_not_finite_stay_where_they_belong(op, each_device, eith
 
 
 @on("emulated", fixture="device_backend")
+@each_pooling_op
 @each_dtype([torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("corner", ["rois_across_tiles", "blocks_share_a_tile"])
 def test_the_deterministic_backward_ignores_the_order_of_threads(
@@ -89,6 +93,7 @@ def test_the_deterministic_backward_ignores_the_order_of_threads(
 
 
 @on("emulated", fixture="device_backend")
+@each_pooling_op
 @each_dtype([torch.float16, torch.float32])
 def test_a_pyramid_takes_one_launch_forward_and_two_backward(op, device_backend, dtype):
     levels = [normal(2, 32, 64 >> i, 80 >> i, dtype=dtype).requires_grad_() for i in range(4)]
@@ -98,3 +103,77 @@ def test_a_pyramid_takes_one_launch_forward_and_two_backward(op, device_backend,
         scales = [1 / 4, 1 / 8, 1 / 16, 1 / 32]
         assert emulator.launches_in(lambda: outputs.append(pool(levels, rois, 7, scales))) == 1
         assert emulator.launches_in(lambda: outputs[0].sum().backward()) == 2
+
+
+def assert_blocks_match_the_cpu(op, device, features, rois, bins, layout="contiguous", grad=None):
+    with backends.pooling_path("blocks"):
+        found = with_gradient(
+            op.public, LAYOUTS[layout](features.to(device)), rois.to(device), bins, grad=grad
+        )
+    expected = on_the_cpu(op, features, rois, bins, grad)
+    assert_near(found, expected, rtol=1e-5 + torch.finfo(features.dtype).eps, atol=2e-4)
+
+
+@on_cuda
+@each_variant
+@pytest.mark.parametrize("corner", CORNERS)
+def test_corners_of_the_variants(op, each_device, corner):
+    (images, channels, *sides), count, side, bins = CORNERS[corner]
+    bins = bins if op.rotated else (min(bins[0], 2), min(bins[1], 2))  # each has blocks of its own
+    shape = op.shape((images, channels, *sides), bins)
+    rois = op.rois(random_rois(count, shape, side))
+    assert_blocks_match_the_cpu(op, each_device, whole_numbers(*shape, reach=9), rois, bins)
+
+
+# The map's height and width, a box in its middle as (w, h, angle), bins, sampling ratio.
+FOOTPRINTS = {
+    "fills_the_slots": ((32, 28), (27.9, 31.9, 0), (7, 7), 5),
+    "one_row_more_than_the_slots": ((33, 28), (27.9, 32.9, 0), (7, 7), 5),
+    "few_threads_with_several_slots": ((20, 30), (24, 12, 10), (2, 8), 2),
+    "samples_far_apart": ((60, 60), (50, 50, 30), (7, 7), 2),
+    "rows_share_an_entry": ((90, 3), (2, 88, 1), (7, 7), 2),
+    "rows_are_skipped": ((60, 9), (3, 58, 5), (7, 7), 1),
+    "over_every_edge": ((9, 9), (14, 14, 40), (7, 7), 2),
+    "many_samples_on_a_cell": ((9, 9), (3, 2, 100), (3, 3), 11),
+    "more_samples_than_a_pooler_takes": ((9, 9), (140, 6, 20), (2, 2), -1),
+    "backwards": ((20, 20), (-12, -9, 70), (7, 7), 3),
+    "a_line": ((20, 20), (0, 15, 70), (7, 7), 2),
+    "a_point": ((20, 20), (1e-7, 1e-40, 70), (3, 3), 3),
+    "several_patches": ((30, 30), (25, 20, -50), (14, 9), 2),
+}
+
+
+@on_cuda
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("case", FOOTPRINTS)
+def test_rotated_footprints(each_device, case, layout):
+    (height, width), box, bins, ratio = FOOTPRINTS[case]
+    op, rois = Variant("roi_align_rotated", (ratio,)), torch.tensor([[0, width / 2, height / 2, *box]])
+    assert_blocks_match_the_cpu(op, each_device, normal(1, 44, height, width), rois, bins, layout)
+
+
+@on_cuda
+@each_variant
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_the_variants_keep_values_that_are_not_finite_where_they_belong(op, each_device, layout):
+    shape, special = op.shape((1, 40, 20, 36), (2, 2)), torch.tensor([NAN, INF, -INF])
+    features, grad, rois = normal(*shape), normal(6, 40, 2, 2), (random_rois(6, shape, 16) / 4).floor() * 4
+    for values, step in ((features, 97), (grad, 31)):
+        chosen = values.view(-1)[::step]
+        chosen.copy_(special[torch.arange(len(chosen)) % 3])
+    rois = turned(rois, [0, 90, 180, 270, 30, 45]) if op.rotated else rois
+    assert_blocks_match_the_cpu(op, each_device, features, rois, (2, 2), layout, grad)
+
+
+@on("emulated", fixture="device_backend")
+@each_op
+@pytest.mark.parametrize("count", [30, 200])
+def test_the_variants_deterministic_backward_ignores_the_order_of_threads(
+    op, device_backend, deterministic, count
+):
+    shape, runs = op.shape((1, 3, 10, 20), (2, 3)), []
+    features, rois = normal(*shape), op.rois(random_rois(count, shape))
+    for order in emulator.ORDERS:
+        with emulator.emulated(order):
+            runs.append(with_gradient(op.public, features, rois, (2, 3), grad=normal(count, 3, 2, 3)))
+    assert_same(runs[1:], runs[:-1])
