@@ -19,16 +19,22 @@ constexpr int kGatherThreads = kGatherRows * kGatherColumns, kShortRun = 8;
 template <class Op>
 constexpr int kGatherSlab = Op::kPositionSensitive ? 24 : 32;
 
+template <class T, class Op>
+constexpr int kGatherBlocks = sizeof(T) == 8           ? 1
+                              : Op::kPositionSensitive ? 4
+                                                       : 3;
+
+template <class Op>
+struct GatherVisit {
+  alignas(16) Window cells;  // that it may reach
+  const void* first;         // element of the pooled gradient, in the slab
+  typename Op::Visit own;
+};
+
 template <class Op>
 struct GatherShared {
-  struct Visit {
-    alignas(16) Window cells;  // that it may reach
-    const void* first;         // element of the pooled gradient, in the slab
-    typename Op::Visit own;
-  };
-
   Tile tile;
-  VisitList<Visit> list;
+  VisitList<GatherVisit<Op>> list;
 };
 
 __device__ __forceinline__ bool meets(Window cells, int top, int left, int rows, int columns) {
@@ -62,6 +68,17 @@ __device__ __forceinline__ void add_bin(const T* grad, uint32_t channel_bytes, i
   });
 }
 
+// Adds what one RoI gives a cell.
+template <class T, class Op, class W, int kSlab>
+__device__ __forceinline__ void gather(const Pooling& p, const Op& op, const GatherVisit<Op>& visit, int y,
+                                       int x, const Span& channels, W (&sums)[kSlab]) {
+  if (!meets(visit.cells, y, x, 1, 1)) return;
+  op.for_each_bin(p, visit.own, y, x, [&](uint32_t bin, W weight) {
+    add_bin(cell_at(static_cast<const T*>(visit.first), bin, sizeof(T)),
+            pinned<uint32_t>(p.bins_y * p.bins_x * sizeof(T)), channels.size(), weight, sums);
+  });
+}
+
 template <class T, class W, int kSlab>
 __device__ __forceinline__ void write_cell(T* to, int64_t step, int channels, const W (&sums)[kSlab]) {
   constexpr int kPack = 16 / sizeof(T);
@@ -84,13 +101,11 @@ __device__ __forceinline__ void write_cell(T* to, int64_t step, int channels, co
 }
 
 template <class T, class Op>
-__global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8           ? 1
-                                                  : Op::kPositionSensitive ? 4
-                                                                           : 3)
+__global__ void __launch_bounds__(kGatherThreads, (kGatherBlocks<T, Op>))
     pooling_backward_gather(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling,
                             const Op op) {
   using W = Work<T>;
-  using Visit = typename GatherShared<Op>::Visit;
+  using Visit = GatherVisit<Op>;
   ROIOPS_SHARED(GatherShared<Op>, shared);
   if (!begin_tile<T, Op>(p, tiling, shared.tile)) return;
   const Tile& tile = shared.tile;
@@ -123,14 +138,8 @@ __global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8           ? 1
       uint32_t mine =
           __ballot_sync(kAllLanes, (lane < count) & meets(near, top, left, kWarpRows, kWarpColumns));
 #pragma unroll 1
-      for (; mine; mine &= mine - 1) {
-        const Visit& visit = shared.list[count - __ffs(mine)];
-        if (!meets(visit.cells, y, x, 1, 1)) continue;
-        op.for_each_bin(p, visit.own, y, x, [&](uint32_t bin, W weight) {
-          add_bin(cell_at(static_cast<const T*>(visit.first), bin, sizeof(T)),
-                  pinned<uint32_t>(p.bins_y * p.bins_x * sizeof(T)), tile.channels.size(), weight, sums);
-        });
-      }
+      for (; mine; mine &= mine - 1)
+        gather<T>(p, op, shared.list[count - __ffs(mine)], y, x, tile.channels, sums);
     }
   });
 

@@ -110,9 +110,76 @@ struct PsRoiPool : Linear<PositionSensitive<W>> {
   }
 };
 
-template <class T>
-bool gathering_pays(const Pooling& p) {
-  return p.channels >= 8;
+// A few RoIs leave nearly all of the gradient at 0, so it is filled, and only their bins gather. A block
+// takes one bin for a slab of channels, and a warp the cells that it reaches in one RoI. The first RoI to
+// reach a cell adds up all that do.
+constexpr int kFewRois = kWarp, kFewWarps = 4;
+
+template <class Op>
+struct FewShared {
+  GatherVisit<Op> visits[kFewRois];
+  int images[kFewRois];
+};
+
+template <class T, class Op>
+__global__ void __launch_bounds__(kFewWarps* kWarp, 1)
+    pooling_backward_few(const __grid_constant__ Pooling p, const Op op, const Divisor groups,
+                         const Divisor columns, const Divisor rows) {
+  ROIOPS_SHARED(FewShared<Op>, shared);
+  const int lane = threadIdx.x % kWarp;
+  uint32_t block = blockIdx.x;
+  const int own = groups.take(block) * kFewWarps + threadIdx.x / kWarp;
+  const int bin_x = columns.take(block), bin_y = rows.take(block), channel = block * kGatherSlab<Op>;
+  const Element element{lane, channel, bin_y, bin_x};
+  if (threadIdx.x < p.roi_count) {
+    const auto roi = checked_roi<Op>(p, lane);
+    GatherVisit<Op>& visit = shared.visits[lane];
+    visit.cells =
+        roi.usable() ? op.describe(p, roi, {{bin_y, bin_y + 1}, {bin_x, bin_x + 1}}, visit.own) : Window{};
+    visit.first = static_cast<const T*>(p.pooled) + element.offset(p);
+    shared.images[lane] = roi.image;
+  }
+  __syncthreads();
+  if (own >= p.roi_count) return;
+
+  const Window cells = shared.visits[own].cells;
+  const int image = shared.images[own];
+  const uint32_t near = __ballot_sync(kAllLanes, lane < p.roi_count && shared.images[lane] == image &&
+                                                     !shared.visits[lane].cells.within(cells).empty());
+  const Level& level = p.levels[0];
+  const Span channels{channel, lesser(channel + kGatherSlab<Op>, p.channels)};
+#pragma unroll 1
+  for (int y = cells.y.begin + lane / kWarpColumns; y < cells.y.end; y += kWarpRows) {
+#pragma unroll 1
+    for (int x = cells.x.begin + lane % kWarpColumns; x < cells.x.end; x += kWarpColumns) {
+      Work<T> sums[kGatherSlab<Op>] = {};
+      bool first = true;
+#pragma unroll 1
+      for (uint32_t rest = near; rest && first; rest &= rest - 1) {
+        const int index = __ffs(rest) - 1;
+        first = index >= own || !meets(shared.visits[index].cells, y, x, 1, 1);
+        if (index >= own) gather<T>(p, op, shared.visits[index], y, x, channels, sums);
+      }
+      if (!first) continue;
+      write_cell(
+          plane_of<T>(level, image, element.source<Op>(p)) + y * level.row_stride + x * level.column_stride,
+          level.channel_stride * p.bins_y * p.bins_x, channels.size(), sums);
+    }
+  }
+}
+
+template <class T, class Op>
+void backward(const Pooling& p, Op op, const Queue& queue) {
+  // Atomics on 16-bit gradients need sums of twice the size, and a pass to round them.
+  const bool few = p.roi_count <= kFewRois;
+  const bool pays = few ? sizeof(T) == 2 || p.roi_count >= 8 : sizeof(T) == 2 && p.channels >= 8;
+  if (!few || !(queue.ordered || in_blocks(pays))) return linear_backward<T>(p, op, pays, queue);
+  const int64_t bins = p.bins_y * p.bins_x, groups = ceil_div<int64_t>(p.roi_count, kFewWarps);
+  check(cudaMemsetAsync(p.levels[0].data, 0, elements_in(p, p.levels[0]) * bins * sizeof(T),
+                        static_cast<cudaStream_t>(queue.stream)));
+  launch(pooling_backward_few<T, Op>, groups * bins * ceil_div(p.channels, kGatherSlab<Op>),
+         kFewWarps * kWarp, queue.stream, p, op, Divisor::of(groups), Divisor::of(p.bins_x),
+         Divisor::of(p.bins_y));
 }
 
 }  // namespace
@@ -127,7 +194,7 @@ void ps_roi_align_forward(const Pooling& p, int ratio, const Queue& queue) {
 void ps_roi_align_backward(const Pooling& p, int ratio, const Queue& queue) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    linear_backward<T>(p, PsRoiAlign<Work<T>>{{{}, ps_sampling(ratio)}}, gathering_pays<T>(p), queue);
+    backward<T>(p, PsRoiAlign<Work<T>>{{{}, ps_sampling(ratio)}}, queue);
   });
 }
 
@@ -141,7 +208,7 @@ void ps_roi_pool_forward(const Pooling& p, const Queue& queue) {
 void ps_roi_pool_backward(const Pooling& p, const Queue& queue) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    linear_backward<T>(p, PsRoiPool<Work<T>>{}, gathering_pays<T>(p), queue);
+    backward<T>(p, PsRoiPool<Work<T>>{}, queue);
   });
 }
 

@@ -25,10 +25,10 @@ struct Rotated {
 };
 
 // The four cells around a sample, in row order.
-template <class W>
+template <class W, int kCount = 4>
 struct Corners {
-  uint32_t cells[4];
-  W weights[4];
+  uint32_t cells[kCount];
+  W weights[kCount];
 
   // `upper` and `lower` are the numbers of column 0 in the sample's two rows.
   __device__ __forceinline__ static Corners of(const RotatedSample<W>& sample, uint32_t upper,
@@ -41,6 +41,12 @@ struct Corners {
 
   __device__ __forceinline__ static Corners on_map(const RotatedSample<W>& sample, uint32_t width) {
     return of(sample, sample.y.low * width, sample.y.high * width);
+  }
+
+  __device__ __forceinline__ Corners<W, 2> column(bool right) const {
+    const auto pick = [&](auto left_one, auto right_one) { return right ? right_one : left_one; };
+    return {{pick(cells[0], cells[1]), pick(cells[2], cells[3])},
+            {pick(weights[0], weights[1]), pick(weights[2], weights[3])}};
   }
 };
 

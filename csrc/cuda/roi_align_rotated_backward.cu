@@ -93,10 +93,12 @@ struct RotatedGather : RotatedElements<W> {
   }
 };
 
+// Weights take as long for one channel as for a slab. Atomics on 16-bit gradients need sums of twice the
+// size, and a pass to round them.
 template <class T>
 bool gathering_pays(const Pooling& p) {
   if (sizeof(T) == 2 && crowding(p) < 1) return p.channels >= 4;
-  return p.channels >= 16 && p.bins_y * p.bins_x >= 4 && crowding(p) >= 0.01;
+  return p.channels >= 8 && p.bins_y * p.bins_x >= 4 && crowding(p) >= 0.01;
 }
 
 }  // namespace

@@ -31,11 +31,12 @@ __device__ __forceinline__ bool place(const Pooling& p, int ratio, const Patch& 
   return !redo[0];
 }
 
-template <int kChannels, class W, class Read>
-__device__ __forceinline__ void add_sample(const Corners<W>& corners, Read read, W (&sums)[kChannels]) {
-  decltype(read(0)) values[4];
-  each<4>([&](int i) { values[i] = read(corners.cells[i]); });
-  each<4>([&](int i) {
+template <class W, int kCount, class Read, int kChannels>
+__device__ __forceinline__ void add_cells(const Corners<W, kCount>& corners, Read read,
+                                          W (&sums)[kChannels]) {
+  decltype(read(0)) values[kCount];
+  each<kCount>([&](int i) { values[i] = read(corners.cells[i]); });
+  each<kCount>([&](int i) {
     each<kChannels>([&](int c) { sums[c] = fma(corners.weights[i], widen(values[i].at[c]), sums[c]); });
   });
 }
@@ -68,7 +69,7 @@ struct ByPacks {
         for (int column = 0; column < grid.u.samples; ++column) {
           const RotatedSample<W> sample =
               grid.sample(at_v, grid.u.position(patch.bins.x.begin + bin, column));
-          add_sample(Corners<W>::on_map(sample, grid.width), read, sums);
+          add_cells(Corners<W>::on_map(sample, grid.width), read, sums);
         }
       }
       each<Layout::kChannels>([&](int i) {
@@ -144,17 +145,17 @@ struct ByFootprint {
     }
   };
 
-  // A lane has every other sample of every other row of its bin.
-  template <class Body>
+  // A lane has every other sample of every other row of its bin. In pairs, it has those of every row.
+  template <bool kInPairs = false, class Body>
   __device__ __forceinline__ static void for_each_sample(const RotatedGrid<W>& grid, const Patch& patch,
                                                          Body body) {
     const uint32_t thread = thread_afresh();
     const int y = patch.bins.y.begin + thread / kWarp, x = patch.bins.x.begin + thread % kWarp / 4;
     if (y >= patch.bins.y.end || x >= patch.bins.x.end) return;
 #pragma unroll 1
-    for (int row = thread / 2 % 2; row < grid.v.samples; row += 2) {
+    for (int row = kInPairs ? 0 : thread % 2; row < grid.v.samples; row += kInPairs ? 1 : 2) {
 #pragma unroll 1
-      for (int column = thread % 2; column < grid.u.samples; column += 2)
+      for (int column = thread / 2 % 2; column < grid.u.samples; column += 2)
         body(grid.sample(grid.v.position(y, row), grid.u.position(x, column)));
     }
   }
@@ -185,20 +186,19 @@ struct ByFootprint {
       if (has_bin) staged[c * kStagedPitch] = narrow<T>(sum);
       if (has_bin && sum != sum) atomicOr(&shared.redo[2], 1);
     };
-    const auto pool_samples = [&](int c, auto corners_of, auto read) {
-      W sums[kChannels] = {};
-      for_each_sample(grid, patch,
-                      [&](const RotatedSample<W>& sample) { add_sample(corners_of(sample), read, sums); });
-      emit(c, sums);
-    };
 
     const uint32_t count = tables.filled[kRows - 1];
     if (count == 0 || count > blockDim.x * kSlotsByThread) {
-      const auto cells_of = [&](const RotatedSample<W>& sample) {
-        return Corners<W>::on_map(sample, grid.width);
-      };
 #pragma unroll 1
-      for (int c = 0; c < patch.count; c += kChannels) pool_samples(c, cells_of, from_map(c));
+      for (int c = 0; c < patch.count; c += kChannels) {
+        const Layout read = from_map(c);
+        W sums[kChannels] = {};
+        // Two lanes take a sample's two columns, which mostly lie in one sector.
+        for_each_sample<true>(grid, patch, [&](const RotatedSample<W>& sample) {
+          add_cells(Corners<W>::on_map(sample, grid.width).column(lane % 2), read, sums);
+        });
+        emit(c, sums);
+      }
       return;
     }
 
@@ -223,7 +223,11 @@ struct ByFootprint {
       for (int c = 0; c < patch.count; c += kChannels) {
         Values values;
         fetch(c, values), store(c, values), __syncthreads();
-        pool_samples(c, [&](const RotatedSample<W>& sample) { return tables.slots_of(sample); }, from_slots);
+        W sums[kChannels] = {};
+        for_each_sample(grid, patch, [&](const RotatedSample<W>& sample) {
+          add_cells(tables.slots_of(sample), from_slots, sums);
+        });
+        emit(c, sums);
       }
       return;
     }
@@ -237,7 +241,7 @@ struct ByFootprint {
       if (c + kChannels < patch.count) fetch(c + kChannels, values);
       __syncthreads();
       W sums[kChannels] = {};
-      add_sample(corners, from_slots, sums);
+      add_cells(corners, from_slots, sums);
       emit(c, sums);
     }
   }

@@ -121,7 +121,7 @@ def test_corners_of_the_variants(op, each_device, corner):
     (images, channels, *sides), count, side, bins = CORNERS[corner]
     bins = bins if op.rotated else (min(bins[0], 2), min(bins[1], 2))  # each has blocks of its own
     shape = op.shape((images, channels, *sides), bins)
-    rois = op.rois(random_rois(count, shape, side))
+    rois = op.rois(random_rois(count if op.rotated else max(count, 33), shape, side))  # fewer take no tiles
     assert_blocks_match_the_cpu(op, each_device, whole_numbers(*shape, reach=9), rois, bins)
 
 
@@ -155,13 +155,18 @@ def test_rotated_footprints(each_device, case, layout):
 @on_cuda
 @each_variant
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-def test_the_variants_keep_values_that_are_not_finite_where_they_belong(op, each_device, layout):
+@pytest.mark.parametrize("count", [6, 36])
+def test_the_variants_keep_values_that_are_not_finite_where_they_belong(op, each_device, count, layout):
     shape, special = op.shape((1, 40, 20, 36), (2, 2)), torch.tensor([NAN, INF, -INF])
-    features, grad, rois = normal(*shape), normal(6, 40, 2, 2), (random_rois(6, shape, 16) / 4).floor() * 4
+    features, grad, rois = (
+        normal(*shape),
+        normal(count, 40, 2, 2),
+        (random_rois(count, shape, 16) / 4).floor() * 4,
+    )
     for values, step in ((features, 97), (grad, 31)):
         chosen = values.view(-1)[::step]
         chosen.copy_(special[torch.arange(len(chosen)) % 3])
-    rois = turned(rois, [0, 90, 180, 270, 30, 45]) if op.rotated else rois
+    rois = turned(rois, [0, 90, 180, 270, 30, 45] * (count // 6)) if op.rotated else rois
     assert_blocks_match_the_cpu(op, each_device, features, rois, (2, 2), layout, grad)
 
 
