@@ -88,6 +88,7 @@ class Plan {
 
   void run(int threads) const {
     threads = threads_for(work_ / kCyclesPerNanosecond, threads);
+    if (op_.complete) complete_records(threads);
     const int depth = lanes_ * kSlabVectors;
     const int64_t slabs = ceil_div(p_.channels, depth), tiles = tiles_.size();
     // With too few slabs to go round, threads split a tile's RoIs and each copies the window.
@@ -107,6 +108,17 @@ class Plan {
   }
 
  private:
+  void complete_records(int threads) const {
+    constexpr int64_t kAtOnce = 8;
+    parallel_workers(ceil_div(p_.roi_count, kAtOnce), threads, [&] {
+      return [&, memory = Scratch{}](int64_t task) mutable {
+        for (int64_t i = task * kAtOnce; i < lesser((task + 1) * kAtOnce, p_.roi_count); ++i) {
+          if (footprints_[i].level >= 0) op_.complete(call_, records_.data() + footprints_[i].record, memory);
+        }
+      };
+    });
+  }
+
   // Rows are transposed a vector at a time, so a window is made one vector wide where the map allows.
   Window widened(Window window, const Level& level) const {
     if (window.empty()) return {};

@@ -53,6 +53,8 @@ struct PoolingTask {
 struct PoolingKernels {
   // Fills in each RoI's footprint and record. Going forward, it also writes the rows of those not finite.
   void (*describe)(const PoolingCall& call, Footprint* footprints, Scratch& records);
+  // If not null, it does the costly part of a planned call's record, which threads can share out.
+  void (*complete)(const PoolingCall& call, char* record, Scratch& memory);
   void (*run_task)(const PoolingTask& task);
   // Serves a range of RoIs in place and with no plan. Going backward it adds to float32 or float64 levels.
   void (*run_unplanned)(const PoolingCall& call, int64_t begin, int64_t end, Workspace& workspace);

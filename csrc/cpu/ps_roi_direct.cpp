@@ -15,10 +15,20 @@ struct Bin {
 
   // What a cell adds to the sum.
   ROIOPS_INLINE W touch(int y, int x, W weight) const {
-    if (weight == 0) return 0;
     W& cell = plane[y * row_stride + x * column_stride];
     if constexpr (kBackward) cell += weight * grad;
     return kBackward ? 0 : weight * cell;
+  }
+
+  // The same for a sample. If its later row or column has weight 0, that is not read.
+  ROIOPS_INLINE W blend(Sample<W> y, Sample<W> x) const {
+    const auto row = [&](int cell, W weight) __attribute__((always_inline)) {
+      const W low = touch(cell, x.low, weight * x.low_weight);
+      return x.high_weight > 0 ? low + touch(cell, x.high, weight * x.high_weight) : low;
+    };
+    if (!(y.low_weight > 0 && x.low_weight > 0)) return 0;
+    const W low = row(y.low, y.low_weight);
+    return y.high_weight > 0 ? low + row(y.high, y.high_weight) : low;
   }
 };
 
@@ -60,34 +70,28 @@ void pool(const Pooling& p, const Roi<W>& roi, W* values, Scratch& memory) {
 
 // kRatio is 0 unless it is known.
 template <class W, bool kBackward, int kRatio>
-void align(const Pooling& p, const Roi<W>& roi, int ratio, W* values, Scratch& memory, Scratch& more) {
+ROIOPS_INLINE void align(const Pooling& p, const Roi<W>& roi, int ratio, W* values, Scratch& memory,
+                         Scratch& more) {
   const AlignAxes<W> axes = align_axes(p, roi, ps_sampling(kRatio ? kRatio : ratio));
   int64_t *starts = more.hold<int64_t>(p.bins_y + p.bins_x + 1), *next = starts, count = 0;
-  Sample<W>* samples = nullptr;
+  Sample<W>* samples = memory.hold<Sample<W>>(kRatio * (p.bins_y + p.bins_x));
   const auto list = [&](const AlignAxis<W>& axis, int bins) __attribute__((always_inline)) {
     for (int bin = 0; bin < bins; ++bin) {
       const Span near = axis.samples_near(bin, {0, axis.size});
-      samples = memory.hold<Sample<W>>(count + near.size(), count * sizeof *samples);
-      *next++ = count;
+      if (!kRatio)
+        samples = memory.hold<Sample<W>>(count + near.size(), count * sizeof *samples), *next++ = count;
       for (int index = near.begin; index < near.end; ++index) samples[count++] = axis.sample(bin, index);
     }
   };
   list(axes.y, p.bins_y), list(axes.x, p.bins_x);
   *next = count;
+  const auto start = [&](int line) { return kRatio ? int64_t{line} * kRatio : starts[line]; };
   each_value<W, kBackward>(p, roi.image, values, [&](Bin<W, kBackward> bin, int y, int x) {
-    const int64_t *down = starts + y, *across = starts + p.bins_y + x;
     W total = 0;
-    for (int64_t i = 0; i < (kRatio ? kRatio : down[1] - down[0]); ++i) {
+    for (int64_t i = start(y); i < start(y + 1); ++i) {
       W sum = 0;
-      for (int64_t j = 0; j < (kRatio ? kRatio : across[1] - across[0]); ++j) {
-        const Sample<W> row = samples[*down + i], column = samples[*across + j];
-        const auto blend = [&](int cell, W weight) __attribute__((always_inline)) {
-          const W low = bin.touch(cell, column.low, weight * column.low_weight);
-          return low + bin.touch(cell, column.high, weight * column.high_weight);
-        };
-        const W upper = blend(row.low, row.low_weight);
-        sum += upper + blend(row.high, row.high_weight);
-      }
+      for (int64_t j = start(p.bins_y + x); j < start(p.bins_y + x + 1); ++j)
+        sum += bin.blend(samples[i], samples[j]);
       total += sum;
     }
     return total;
@@ -95,7 +99,7 @@ void align(const Pooling& p, const Roi<W>& roi, int ratio, W* values, Scratch& m
 }
 
 template <class W, bool kBackward>
-void run(const PsCall& call, int64_t begin, int64_t end) {
+__attribute__((flatten)) void run(const PsCall& call, int64_t begin, int64_t end) {
   const Pooling& p = call.problem;
   const int64_t row = ps_channels(p);
   Scratch memory, more;
@@ -106,11 +110,12 @@ void run(const PsCall& call, int64_t begin, int64_t end) {
       for (int64_t i = 0; !kBackward && i < row; ++i) values[i] = NAN;
     } else if (!call.aligns) {
       pool<W, kBackward>(p, roi, values, memory);
+    } else if (call.ratio == 1) {
+      align<W, kBackward, 1>(p, roi, 1, values, memory, more);
+    } else if (call.ratio == 2) {
+      align<W, kBackward, 2>(p, roi, 2, values, memory, more);
     } else {
-      const auto with_ratio = call.ratio == 1   ? align<W, kBackward, 1>
-                              : call.ratio == 2 ? align<W, kBackward, 2>
-                                                : align<W, kBackward, 0>;
-      with_ratio(p, roi, call.ratio, values, memory, more);
+      align<W, kBackward, 0>(p, roi, call.ratio, values, memory, more);
     }
   }
 }

@@ -304,7 +304,7 @@ void run_unplanned(const PoolingCall& call, int64_t begin, int64_t end, Workspac
                 : with_element_type(p.dtype, [&](auto zero) { run(zero, std::false_type{}); });
 }
 
-template <template <class> class Op>
-constexpr PoolingKernels kPoolingKernels{describe<Op>, run_task<Op>, run_unplanned<Op>};
+template <template <class> class Op, decltype(PoolingKernels::complete) kComplete = nullptr>
+constexpr PoolingKernels kPoolingKernels{describe<Op>, kComplete, run_task<Op>, run_unplanned<Op>};
 
 }  // namespace roiops::cpu::ROIOPS_ISA

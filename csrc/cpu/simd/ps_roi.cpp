@@ -130,9 +130,8 @@ struct Bin {
   W divisor;
 };
 
-// The planes that one bin has in a task's channels. `view.channel_stride` leads from each to the next.
-// Calls body(planes, bin, first_cell, value, offset) for each RoI and each few channels, whose first output
-// is at `value`.
+// Calls body(planes, bin, first_plane, values, step) for each RoI, and each few of the planes that one bin
+// has in the task's channels. Their outputs are `step` apart.
 template <int kWidth, class T, class E, class Body>
 ROIOPS_INLINE void for_each_value(const Pooling& p, const PsTables& tables, const PsTask& task, int bin,
                                   const PlaneView<E>& view, Body body) {
@@ -181,9 +180,7 @@ __attribute__((flatten, noinline)) void pool_bin(const Pooling& p, const PsTable
       }
       const C weights = load_bits<C>(column->weights);
       ROIOPS_EACH_PLANE(c)
-      totals[c] += kWidth == 1    ? weights * sums[c]
-                   : weights != 0 ? weights * sums[c]
-                                  : C{};
+      totals[c] += kWidth == 1 ? weights * sums[c] : weights != 0 ? weights * sums[c] : C{};
     }
     if constexpr (kWidth == 4 && planes.value == 4) {
       const auto pairs = [](C a, C b) { return C{a[0], b[0], a[1], b[1]} + C{a[2], b[2], a[3], b[3]}; };
@@ -211,11 +208,11 @@ __attribute__((flatten, noinline)) void spread_bin(const Pooling& p, const PsTab
                           int64_t step) {
     for (const auto* column = bin.columns; column != bin.columns_end; ++column) {
       const int64_t top = plane + column->cell * (kWidth > 1 ? 1 : view.column_stride);
-      const C weights = load_bits<C>(column->weights) / bin.divisor;
+      const C given = load_bits<C>(column->weights), weights = given / bin.divisor;
       C grads[planes.value];
       ROIOPS_EACH_PLANE(c) {
         const C grad = weights * widen(values[c * step]);
-        grads[c] = kWidth == 1 ? grad : weights != 0 ? grad : C{};
+        grads[c] = kWidth == 1 ? grad : given != 0 ? grad : C{};
       }
       for (const auto* row = bin.rows; row != bin.rows_end; ++row) {
         W* cells = opaque(view.data + (top + row->cell * view.row_stride));
