@@ -106,7 +106,11 @@ void backward(const PsCall& call, int threads) {
 
 }  // namespace
 
-void ps_roi_align_forward(const Pooling& p, int ratio, int threads) { forward({p, true, ratio}, threads); }
+void ps_roi_align_forward(const Pooling& p, int ratio, int threads) {
+  // With one bin it is roi_align, whose path for the smallest RoIs is quicker.
+  if (ps_channels(p) == 1 && ratio > 0) return roi_align_forward(p, ps_sampling(ratio), threads);
+  forward({p, true, ratio}, threads);
+}
 
 void ps_roi_align_backward(const Pooling& p, int ratio, int threads) {
   backward({with_plain_strides(p, ps_channels(p)), true, ratio}, threads);

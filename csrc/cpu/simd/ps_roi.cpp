@@ -132,7 +132,7 @@ struct Bin {
 
 // Calls body(planes, bin, first_plane, values, step) for each RoI, and each few of the planes that one bin
 // has in the task's channels. Their outputs are `step` apart.
-template <int kWidth, class T, class E, class Body>
+template <int kWidth, int kMostPlanes, class T, class E, class Body>
 ROIOPS_INLINE void for_each_value(const Pooling& p, const PsTables& tables, const PsTask& task, int bin,
                                   const PlaneView<E>& view, Body body) {
   using W = Work<T>;
@@ -158,11 +158,12 @@ ROIOPS_INLINE void for_each_value(const Pooling& p, const PsTables& tables, cons
         plane += planes.value * view.channel_stride, values += planes.value * bins;
       }
     };
+    if constexpr (kMostPlanes == 8) take(Constant<8>{});
     take(Constant<4>{}), take(Constant<1>{});
   }
 }
 
-#define ROIOPS_EACH_PLANE(c) _Pragma("GCC unroll 4") for (int c = 0; c < planes.value; ++c)
+#define ROIOPS_EACH_PLANE(c) _Pragma("GCC unroll 8") for (int c = 0; c < planes.value; ++c)
 
 template <int kWidth, class T>
 __attribute__((flatten, noinline)) void pool_bin(const Pooling& p, const PsTables& tables, const PsTask& task,
@@ -195,7 +196,7 @@ __attribute__((flatten, noinline)) void pool_bin(const Pooling& p, const PsTable
       }
     }
   };
-  for_each_value<kWidth, T>(p, tables, task, index, view, pool);
+  for_each_value<kWidth, 4, T>(p, tables, task, index, view, pool);
 }
 
 template <int kWidth, class T>
@@ -224,7 +225,7 @@ __attribute__((flatten, noinline)) void spread_bin(const Pooling& p, const PsTab
       }
     }
   };
-  for_each_value<kWidth, T>(p, tables, task, index, view, spread);
+  for_each_value<kWidth, 8, T>(p, tables, task, index, view, spread);
 }
 
 // The planes of one bin in the task's channels.

@@ -29,8 +29,8 @@ class MeanOfRotatedBin {
     const float taps = lesser(0.7f * most, 4 * bins + footprint.window.cells());
     footprint.vector_cost = taps + 8 * bins;
     footprint.plane_cost = 1.5f * taps + 8 * bins;
-    const bool keeps = p_.channels > 1 && !footprint.window.empty() &&
-                       TapLister<W>(grid, bins_x_, records).takes_rows_of_bins() &&
+    const bool keeps = merges() && !footprint.window.empty() &&
+                       TapLister<W>(grid, bins_x_, merges(), records).takes_rows_of_bins() &&
                        at + most * sizeof(Tap) < kMostRecordBytes;
     const int room = keeps ? most : 0;
     const size_t end = at + (keeps ? taps_offset() + (room * sizeof(Tap) + 7) / 8 * 8 : sizeof(Record));
@@ -42,7 +42,7 @@ class MeanOfRotatedBin {
     Record& record = *reinterpret_cast<Record*>(bytes);
     if (record.room == 0) return;
     const MeanOfRotatedBin op(call);
-    TapLister<W> lister(record.grid, op.bins_x_, memory);
+    TapLister<W> lister(record.grid, op.bins_x_, op.merges(), memory);
     int* starts = reinterpret_cast<int*>(&record + 1);
     Tap* taps = reinterpret_cast<Tap*>(bytes + op.taps_offset());
     for (int count = 0; record.listed_rows < op.p_.bins_y; ++record.listed_rows, starts += op.bins_x_) {
@@ -82,6 +82,9 @@ class MeanOfRotatedBin {
     int room, listed_rows;
   };
 
+  // Whether there are channels enough to repay merging taps and keeping them.
+  ROIOPS_INLINE bool merges() const { return p_.channels > kPlanesAtOnce; }
+
   ROIOPS_INLINE size_t taps_offset() const {
     return sizeof(Record) + (p_.bins_y * bins_x_ / 2 + 1) * size_t{8};
   }
@@ -102,7 +105,7 @@ class MeanOfRotatedBin {
                               reinterpret_cast<const Tap*>(part.record + taps_offset())};
     const Span rows = part.roi.window.y;
     const bool cut = kBackward && rows.within(view.rows).size() < rows.size();
-    TapLister<W> lister(record.grid, bins_x_, part.line);
+    TapLister<W> lister(record.grid, bins_x_, merges(), part.line);
     for (int y = part.bin_rows.begin; y < part.bin_rows.end; ++y) {
       const bool misses = rows.empty() || (cut && rows_reached(record, y, bins_x_).within(view.rows).empty());
       if (!misses && (y < record.listed_rows || lister.takes_rows_of_bins())) {

@@ -27,8 +27,9 @@ struct RotatedTaps {
 template <class W>
 class TapLister {
  public:
-  TapLister(const RotatedGrid<W>& grid, int bins_x, Scratch& memory)
-      : grid_(grid), bins_x_(bins_x), memory_(memory) {}
+  // Unless it `merges`, a cell gets a tap from each sample.
+  TapLister(const RotatedGrid<W>& grid, int bins_x, bool merges, Scratch& memory)
+      : grid_(grid), bins_x_(bins_x), merges_(merges), memory_(memory) {}
 
   // If not, most samples may be far off the map, and `row_of_samples` takes only those that are near.
   ROIOPS_INLINE bool takes_rows_of_bins() const {
@@ -63,7 +64,7 @@ class TapLister {
   __attribute__((noinline)) void prepare(Span bins, int rows, Span columns) {
     bins_ = bins.size(), across_ = columns.size();
     pitch_ = ceil_div(bins_ * across_, L) * L, plane_ = pitch_ * rows;
-    patch_cells_ = 4 * int64_t{rows} * across_;
+    patch_cells_ = merges_ ? 4 * int64_t{rows} * across_ : 0;
     const int64_t numbers = pitch_ + 4 * plane_ + patch_cells_, taps = 4 * plane_;
     along_ = reinterpret_cast<W*>(memory_.hold<char>(numbers * sizeof(W) + taps * sizeof(Tap) +
                                                      (2 * plane_ + bins_ + 1) * sizeof(int)));
@@ -129,7 +130,7 @@ class TapLister {
       }
     };
     const auto put = [&](int y, int x, W weight) { *out = {y, x, weight}, out += scalar(weight > 0); };
-    const Span down = extent(tops_), across = extent(lefts_);
+    const Span down = merges_ ? extent(tops_) : Span{}, across = merges_ ? extent(lefts_) : Span{};
     const int64_t width = across.size(), cells = down.size() * width;
     if (cells >= patch_cells_) {  // the samples are too far apart to share much
       each_sample([&](int y, int x, const W* weights) {
@@ -154,6 +155,7 @@ class TapLister {
 
   RotatedGrid<W> grid_;
   int bins_x_;
+  bool merges_;
   Scratch& memory_;
   int bins_ = 0, across_ = 0;                        // in a row of samples, and samples in each of those bins
   int64_t pitch_ = 0, plane_ = 0, patch_cells_ = 0;  // samples in a row and in all, with their padding
