@@ -104,6 +104,9 @@ struct Linear : OfShape {
 // The kernels that give each element of the output a thread. They share no work, and so suit calls with too
 // few channels or bins to fill the other kernels' warps.
 constexpr int kElementThreads = 128;
+// With no number of blocks, which is what 0 means, ptxas spills a float64 kernel to fit one more.
+template <class T>
+constexpr int kElementBlocks = sizeof(T) == 8 ? 1 : 0;
 
 struct Elements {
   Divisor columns, bins, channels, rois;

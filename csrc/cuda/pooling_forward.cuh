@@ -23,9 +23,8 @@ __device__ __forceinline__ void pool_element(const Pooling& p, const Op& op, Ele
   op.recorder(p, element, roi.level).record(0, found, result);
 }
 
-// With no number of blocks, which is what 0 means, ptxas spills a float64 kernel to fit one more.
 template <class T, class Op>
-__global__ void __launch_bounds__(kElementThreads, sizeof(T) == 8 ? 1 : 0)
+__global__ void __launch_bounds__(kElementThreads, kElementBlocks<T>)
     pooling_forward_elements(const __grid_constant__ Pooling p, const Op op, const Elements elements) {
   if (flat_thread() < elements.count) pool_element<T>(p, op, elements.at<Op>(flat_thread()));
 }

@@ -45,8 +45,8 @@ __device__ __forceinline__ bool meets(Window cells, int top, int left, int rows,
 template <class T, class W, int kSlab>
 __device__ __forceinline__ void add_bin(const T* grad, uint32_t channel_bytes, int channels, W weight,
                                         W (&sums)[kSlab]) {
-  constexpr int kRun = kSlab / 2;
-  if (channels == kSlab) {
+  constexpr int kRun = 2 * kShortRun;
+  if (kSlab % kRun == 0 && channels == kSlab) {
     each<kSlab / kRun>([&](int run) {
       T values[kRun];
       each<kRun>([&](int c) { values[c] = load(cell_at(grad, run * kRun + c, channel_bytes)); });

@@ -59,7 +59,7 @@ void backward_with_atomics(const Pooling& p, const Allocate& allocate, Stream st
 
 // The op's `spread` adds one element's gradient to the cells that it read.
 template <class T, class Op>
-__global__ void __launch_bounds__(kElementThreads)
+__global__ void __launch_bounds__(kElementThreads, kElementBlocks<T>)
     pooling_backward_elements(const __grid_constant__ Pooling p, const Op op, const Elements elements) {
   using W = Work<T>;
   if (flat_thread() >= elements.count) return;

@@ -27,9 +27,9 @@ struct PsRoiAlign : AlignElements<PositionSensitive<W>> {
     const auto at = [](const AlignAxis<W>& axis, Span bins, int index) {
       return settled(axis.position(bins.begin, index), W(axis.size));
     };
+    visit.axes = axes, visit.bin_y = bin.y.begin, visit.bin_x = bin.x.begin;
     if (this->sampling.ratio == 2)
       visit.at = {{at(axes.y, bin.y, 0), at(axes.y, bin.y, 1), at(axes.x, bin.x, 0), at(axes.x, bin.x, 1)}};
-    visit.axes = axes, visit.bin_y = bin.y.begin, visit.bin_x = bin.x.begin;
     return {axes.y.reach(bin.y), axes.x.reach(bin.x)};
   }
 

@@ -99,7 +99,7 @@ struct ByFootprint {
     uint32_t first[kRows], end[kRows];  // cells
     uint32_t filled[kRows];             // slots, by the runs up to this one
     uint32_t shift[kRows];              // from a cell to its slot
-    Pack<T, kChannels> slots[kForwardRows * kWarp * kSlotsByThread];
+    Pack<W, kChannels> slots[kForwardRows * kWarp * kSlotsByThread];
 
     __device__ __forceinline__ static bool on_map(const RotatedSample<W>& sample) {
       return sample.y.low_weight > 0 && sample.x.low_weight > 0;
@@ -216,7 +216,11 @@ struct ByFootprint {
     };
     const auto store = [&](int c, const Values& values) {
       if (c) __syncthreads();
-      each_slot([&](int i, uint32_t slot) { tables.slots[slot] = values[i]; });
+      each_slot([&](int i, uint32_t slot) {
+        Pack<W, kChannels> wide;
+        each<kChannels>([&](int k) { wide.at[k] = widen(values[i].at[k]); });
+        tables.slots[slot] = wide;
+      });
     };
     if (grid.v.samples > 2 || grid.u.samples > 2) {
 #pragma unroll 1
