@@ -19,10 +19,14 @@ constexpr int kGatherThreads = kGatherRows * kGatherColumns, kShortRun = 8;
 template <class Op>
 constexpr int kGatherSlab = Op::kPositionSensitive ? 24 : 32;
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900  // where ps_roi_align would spill with 64 registers
+constexpr int kSensitiveBlocks = 3;
+#else
+constexpr int kSensitiveBlocks = 4;
+#endif
+
 template <class T, class Op>
-constexpr int kGatherBlocks = sizeof(T) == 8           ? 1
-                              : Op::kPositionSensitive ? 4
-                                                       : 3;
+constexpr int kGatherBlocks = sizeof(T) == 8 ? 1 : (Op::kPositionSensitive ? kSensitiveBlocks : 3);
 
 template <class Op>
 struct GatherVisit {
