@@ -81,6 +81,13 @@ def test_pool_has_torchvisions_bins_at_every_extent(each_device, channels, bins,
     assert_near(roiops.reference.ps_roi_pool(features, rois, (1, bins)), expected)
 
 
+def test_many_rois_of_several_images_match_torchvision(each_device):
+    features, rois = normal(3, 6, 8, 9), random_rois(1100, (3, 6, 8, 9))
+    expected = with_gradient(torchvision.ops.ps_roi_align, features, rois, (1, 2), 1.0, 2)
+    found = with_gradient(ps_roi_align, features.to(each_device), rois.to(each_device), (1, 2), 1.0, 2)
+    assert_near(found, expected, rtol=1e-5, atol=1e-4)
+
+
 @natively
 def test_both_match_torchvision_on_real_proposals(each_device, proposals):
     features, rois = normal(1, 8 * 49, 38, 50), proposals["rois_test"]

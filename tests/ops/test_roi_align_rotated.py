@@ -20,6 +20,7 @@ from tests.ops.helpers import (
     each_refusal,
     natively,
     normal,
+    on,
     random_rois,
     turned,
     with_gradient,
@@ -80,7 +81,7 @@ def test_a_box_with_its_sides_swapped_and_a_quarter_turn_gives_the_same_bins(dev
 def test_leaving_out_samples_far_from_the_map_changes_nothing(
     each_device, either_backward, sides, ratio, degrees
 ):
-    features, rois = normal(1, 2, 5, 7).double() * 1e3, torch.tensor([[0, 2.3, 3.1, *sides, degrees]])
+    features, rois = normal(1, 6, 5, 7).double() * 1e3, torch.tensor([[0, 2.3, 3.1, *sides, degrees]])
     found = with_gradient(roi_align_rotated, features.to(each_device), rois.to(each_device), 2, 1.0, ratio)
     assert_near(found, with_gradient(reference.roi_align_rotated, features, rois, 2, 1.0, ratio))
 
@@ -89,6 +90,19 @@ def test_a_huge_box_visits_only_its_samples_on_the_map(device, either_backward):
     features = torch.full((1, 1, 19, 19), 1e12, dtype=torch.float64, device=device)
     out = roi_align_rotated(features, torch.tensor([[0, 9, 9, 1e6, 1e6, 30]], device=device), 1)
     assert out.item() == pytest.approx(20 * 20, abs=8)  # a sample for each unit of area, up to a cell outside
+
+
+@on("cpu")
+@pytest.mark.parametrize(
+    ("shape", "count"), [((1, 5, 70, 70), 1000), ((1, 64, 9, 11), 700)], ids=["many_weights", "large_output"]
+)
+def test_a_large_call_gives_what_its_parts_do(backend, shape, count):
+    features = normal(*shape)
+    rois = torch.tensor([0, shape[3] / 2, shape[2] / 2, shape[3], shape[2], 0]) + normal(
+        count, 6
+    ) * torch.tensor([0, 1, 1, 1, 1, 99])
+    parts = [roi_align_rotated(features, part, 7) for part in rois.split(100)]
+    assert_same(roi_align_rotated(features, rois, 7), torch.cat(parts))
 
 
 @pytest.mark.parametrize("ratio", [2, -1])

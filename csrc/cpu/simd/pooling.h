@@ -267,7 +267,8 @@ void describe(const PoolingCall& call, Footprint* footprints, Scratch& records) 
     const Op<Work<T>> op(call);
     size_t end = 0;
     for (int64_t index = 0, count = call.problem.roi_count; index < count; ++index) {
-      if (index == 16) records.hold<char>(end * (count / 12), end);  // a guess that saves growing in steps
+      // A guess that saves growing in steps.
+      if (index == 16) records.hold<char>(lesser<size_t>(end * (count / 12), 80 << 20), end);
       end = describe_roi<T>(call, op, index, footprints[index], records, end);
     }
   });
