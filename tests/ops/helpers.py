@@ -78,7 +78,7 @@ def random_rois(count, shape, side=None, seed=0):
 def turned(rois, degrees):
     """Upright RoIs as rotated ones."""
     low, high = rois[:, 1:3], rois[:, 3:]
-    angles = torch.as_tensor(degrees).to(rois).expand(len(rois))
+    angles = torch.as_tensor(degrees).to(rois).expand(rois.shape[0])
     return torch.cat([rois[:, :1], (low + high) / 2, high - low, angles[:, None]], dim=1)
 
 
