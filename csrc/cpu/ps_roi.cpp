@@ -51,7 +51,7 @@ bool repays_tables(const PsCall& call) {
 
 // Neighbouring bins share the output's cache lines, so threads split the RoIs.
 void forward(const PsCall& call, int threads) {
-  if (!repays_tables(call)) return ps_roi_directly(call, false, threads);
+  if (!repays_tables(call)) return ps_roi_directly(call, threads);
   const Pooling& p = call.problem;
   const PsKernels& kernels = ps_roi_kernels();
   const ByImage order(p);
@@ -78,7 +78,7 @@ void forward(const PsCall& call, int threads) {
 
 // Threads split the map's channels, and each cell sums its RoIs in order.
 void backward(const PsCall& call, int threads) {
-  if (!repays_tables(call)) return ps_roi_directly(call, true, threads);
+  if (!repays_tables(call)) return ps_roi_directly(call, threads);
   const Pooling& p = call.problem;
   const Level& map = p.levels[0];
   const PsKernels& kernels = ps_roi_kernels();
@@ -109,17 +109,17 @@ void backward(const PsCall& call, int threads) {
 void ps_roi_align_forward(const Pooling& p, int ratio, int threads) {
   // With one bin it is roi_align, whose path for the smallest RoIs is quicker.
   if (ps_channels(p) == 1 && ratio > 0) return roi_align_forward(p, ps_sampling(ratio), threads);
-  forward({p, true, ratio}, threads);
+  forward({p, true, ratio, false}, threads);
 }
 
 void ps_roi_align_backward(const Pooling& p, int ratio, int threads) {
-  backward({with_plain_strides(p, ps_channels(p)), true, ratio}, threads);
+  backward({with_plain_strides(p, ps_channels(p)), true, ratio, true}, threads);
 }
 
-void ps_roi_pool_forward(const Pooling& p, int threads) { forward({p, false, 0}, threads); }
+void ps_roi_pool_forward(const Pooling& p, int threads) { forward({p, false, 0, false}, threads); }
 
 void ps_roi_pool_backward(const Pooling& p, int threads) {
-  backward({with_plain_strides(p, ps_channels(p)), false, 0}, threads);
+  backward({with_plain_strides(p, ps_channels(p)), false, 0, true}, threads);
 }
 
 }  // namespace roiops::cpu

@@ -122,12 +122,12 @@ __attribute__((flatten)) void run(const PsCall& call, int64_t begin, int64_t end
 
 }  // namespace
 
-void ps_roi_directly(const PsCall& call, bool backward, int threads) {
+void ps_roi_directly(const PsCall& call, int threads) {
   const Pooling& p = call.problem;
   check_image_indices(p);
   with_work_type(p.dtype, [&](auto zero) {
     using W = decltype(zero);
-    if (backward) {
+    if (call.backward) {
       clear_levels(p, sizeof zero, threads);
       return run<W, true>(call, 0, p.roi_count);
     }

@@ -10,6 +10,7 @@ struct PsCall {
   const Pooling& problem;
   bool aligns;  // ps_roi_align, not ps_roi_pool
   int ratio;
+  bool backward;
 };
 
 // The weights of some RoIs' bins, along each axis.
@@ -34,6 +35,6 @@ struct PsKernels {
 };
 
 // Either pass on float32 or float64 with no tables, for calls with too few channels to repay them.
-void ps_roi_directly(const PsCall& call, bool backward, int threads);
+void ps_roi_directly(const PsCall& call, int threads);
 
 }  // namespace roiops::cpu

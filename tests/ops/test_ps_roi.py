@@ -12,9 +12,11 @@ from tests.ops.helpers import (
     WORKING,
     assert_near,
     assert_same,
+    channels_last,
     each_dtype,
     natively,
     normal,
+    on,
     random_rois,
     with_gradient,
 )
@@ -86,6 +88,14 @@ def test_many_rois_of_several_images_match_torchvision(each_device):
     expected = with_gradient(torchvision.ops.ps_roi_align, features, rois, (1, 2), 1.0, 2)
     found = with_gradient(ps_roi_align, features.to(each_device), rois.to(each_device), (1, 2), 1.0, 2)
     assert_near(found, expected, rtol=1e-5, atol=1e-4)
+
+
+@on("cpu")
+@each_dtype([torch.bfloat16, *WORKING])
+@pytest.mark.parametrize("op", [ps_roi_align, ps_roi_pool])
+def test_the_layout_changes_no_bit(backend, op, dtype):
+    features, rois = normal(2, 13 * 4, 15, 22, dtype=dtype), random_rois(9, (2, 1, 15, 22))
+    assert_same(with_gradient(op, channels_last(features), rois, 2), with_gradient(op, features, rois, 2))
 
 
 @natively

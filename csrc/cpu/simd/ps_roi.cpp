@@ -25,12 +25,14 @@ struct Run {
   W divisor;  // NaN for a RoI that is not finite
 };
 
-// Calls body(element, width), where `width` is that of the taps across.
+// Calls body(element, width), where `width` is that of the taps across. It sets the order of the forward
+// pass's sums, so there it does not depend on the strides.
 template <class Body>
-ROIOPS_INLINE void with_taps(const Pooling& p, Body body) {
+ROIOPS_INLINE void with_taps(const PsCall& call, Body body) {
+  const Pooling& p = call.problem;
   with_element_type(p.dtype, [&](auto zero) {
     constexpr int kWidth = kChunk<Work<decltype(zero)>>;
-    const bool wide = p.levels[0].column_stride == 1 && p.levels[0].width >= kWidth;
+    const bool wide = p.levels[0].width >= kWidth && (p.levels[0].column_stride == 1 || !call.backward);
     wide ? body(zero, Constant<kWidth>{}) : body(zero, Constant<1>{});
   });
 }
@@ -165,7 +167,8 @@ ROIOPS_INLINE void for_each_value(const Pooling& p, const PsTables& tables, cons
 
 #define ROIOPS_EACH_PLANE(c) _Pragma("GCC unroll 8") for (int c = 0; c < planes.value; ++c)
 
-template <int kWidth, class T>
+// kWhole says whether a tap's cells follow each other in memory, so that one load takes them all.
+template <int kWidth, bool kWhole, class T>
 __attribute__((flatten, noinline)) void pool_bin(const Pooling& p, const PsTables& tables, const PsTask& task,
                                                  int index, const PlaneView<T> view) {
   using W = Work<T>;
@@ -173,18 +176,32 @@ __attribute__((flatten, noinline)) void pool_bin(const Pooling& p, const PsTable
   const auto pool = [&](auto planes, const Bin<W, kWidth>& bin, int64_t plane, T* values, int64_t step) {
     C totals[planes.value] = {};
     for (const auto* column = bin.columns; column != bin.columns_end; ++column) {
-      const T* top = view.data + (plane + column->cell * (kWidth > 1 ? 1 : view.column_stride));
-      C sums[planes.value] = {};
-      for (const auto* row = bin.rows; row != bin.rows_end; ++row) {
-        const T* cells = opaque(top + row->cell * view.row_stride);
-        ROIOPS_EACH_PLANE(c) sums[c] += row->weights[0] * load_chunk<kWidth>(cells + c * view.channel_stride);
-      }
       const C weights = load_bits<C>(column->weights);
-      ROIOPS_EACH_PLANE(c)
-      totals[c] += kWidth == 1 ? weights * sums[c] : weights != 0 ? weights * sums[c] : C{};
+#pragma GCC unroll 4
+      for (int k = 0; k < (kWhole ? 1 : kWidth); ++k) {
+        if (!kWhole && weights[k] == 0) continue;
+        const T* top = view.data + (plane + (column->cell + k) * (kWhole ? 1 : view.column_stride));
+        Chunk<W, kWhole ? kWidth : 1> sums[planes.value] = {};
+        for (const auto* row = bin.rows; row != bin.rows_end; ++row) {
+          const T* cells = opaque(top + row->cell * view.row_stride);
+          ROIOPS_EACH_PLANE(c) {
+            sums[c] += row->weights[0] * load_chunk<(kWhole ? kWidth : 1)>(cells + c * view.channel_stride);
+          }
+        }
+        ROIOPS_EACH_PLANE(c) {
+          if constexpr (kWhole) {
+            totals[c] += weights != 0 ? weights * sums[c] : C{};
+          } else {
+            totals[c][k] += weights[k] * sums[c][0];
+          }
+        }
+      }
     }
     if constexpr (kWidth == 4 && planes.value == 4) {
-      const auto pairs = [](C a, C b) { return C{a[0], b[0], a[1], b[1]} + C{a[2], b[2], a[3], b[3]}; };
+      const auto pairs = [](auto a, auto b) {
+        using Four = decltype(a);
+        return Four{a[0], b[0], a[1], b[1]} + Four{a[2], b[2], a[3], b[3]};
+      };
       const C means = pairs(pairs(totals[0], totals[2]), pairs(totals[1], totals[3])) / bin.divisor;
       ROIOPS_EACH_PLANE(c) values[c * step] = narrow<T>(means[c]);
     } else {
@@ -267,15 +284,19 @@ ROIOPS_INLINE Span rows_of(const Pooling& p, const PsTables& tables, const PsTas
 }
 
 void describe(const PsCall& call, PsTables& tables) {
-  with_taps(call.problem,
+  with_taps(call,
             [&](auto zero, auto width) { describe_as<Work<decltype(zero)>, width.value>(call, tables); });
 }
 
 void pool(const PsCall& call, const PsTables& tables, const PsTask& task) {
   const Pooling& p = call.problem;
-  with_taps(p, [&](auto zero, auto width) {
+  with_taps(call, [&](auto zero, auto width) {
+    using T = decltype(zero);
+    constexpr int kWidth = width.value;
+    const auto kernel =
+        p.levels[0].column_stride == 1 ? pool_bin<kWidth, (kWidth > 1), T> : pool_bin<kWidth, false, T>;
     for (int bin = task.bins.begin; bin < task.bins.end; ++bin)
-      pool_bin<width.value>(p, tables, task, bin, planes_of<decltype(zero)>(p, task, bin));
+      kernel(p, tables, task, bin, planes_of<T>(p, task, bin));
   });
 }
 
@@ -283,7 +304,7 @@ void pool(const PsCall& call, const PsTables& tables, const PsTask& task) {
 void spread(const PsCall& call, const PsTables& tables, const PsTask& task, Scratch& memory) {
   const Pooling& p = call.problem;
   const Level& map = p.levels[0];
-  with_taps(p, [&](auto zero, auto width) {
+  with_taps(call, [&](auto zero, auto width) {
     using T = decltype(zero);
     using W = Work<T>;
     const auto clear = [&](Span rows) {

@@ -24,7 +24,9 @@ class MeanOfRotatedBin {
     const size_t at = footprint.record;
     footprint.window = grid.reach({{0, p_.bins_y}, {0, bins_x_}});
     const float bins = p_.bins_y * bins_x_, samples = float(grid.v.samples) * grid.u.samples;
-    const auto with_rim = [](const RotatedAxis<W>& axis) { return fabsf(axis.bin_size - axis.spacing) + 3; };
+    const auto with_rim = [](const RotatedAxis<W>& axis) {
+      return fabsf(float(axis.bin_size - axis.spacing)) + 3;
+    };
     const float most = bins * lesser(4 * samples, with_rim(grid.v) * with_rim(grid.u));
     const float taps = lesser(0.7f * most, 4 * bins + footprint.window.cells());
     footprint.vector_cost = taps + 8 * bins;
