@@ -12,9 +12,11 @@ from tests.ops.helpers import (
     WORKING,
     assert_near,
     assert_same,
+    channels_last,
     each_dtype,
     natively,
     normal,
+    on,
     random_rois,
     with_gradient,
 )
@@ -79,6 +81,21 @@ def test_pool_has_torchvisions_bins_at_every_extent(each_device, channels, bins,
     expected = torchvision.ops.ps_roi_pool(features, rois, (1, bins))
     assert_near(ps_roi_pool(features.to(each_device), rois.to(each_device), (1, bins)), expected)
     assert_near(roiops.reference.ps_roi_pool(features, rois, (1, bins)), expected)
+
+
+def test_many_rois_of_several_images_match_torchvision(each_device):
+    features, rois = normal(3, 6, 8, 9), random_rois(1100, (3, 6, 8, 9))
+    expected = with_gradient(torchvision.ops.ps_roi_align, features, rois, (1, 2), 1.0, 2)
+    found = with_gradient(ps_roi_align, features.to(each_device), rois.to(each_device), (1, 2), 1.0, 2)
+    assert_near(found, expected, rtol=1e-5, atol=1e-4)
+
+
+@on("cpu")
+@each_dtype([torch.bfloat16, *WORKING])
+@pytest.mark.parametrize("op", [ps_roi_align, ps_roi_pool])
+def test_the_layout_changes_no_bit(backend, op, dtype):
+    features, rois = normal(2, 13 * 4, 15, 22, dtype=dtype), random_rois(9, (2, 1, 15, 22))
+    assert_same(with_gradient(op, channels_last(features), rois, 2), with_gradient(op, features, rois, 2))
 
 
 @natively
