@@ -33,30 +33,6 @@ Window hull(Window a, Window b) {
                           " for a batch of " + std::to_string(images));
 }
 
-void check_image_indices(const Pooling& p) {
-  with_work_type(p.dtype, [&](auto zero) {
-    using W = decltype(zero);
-    for (int64_t index = 0; index < p.roi_count; ++index) {
-      if (!read_roi<W>(p, index).has_image)
-        refuse_image_index(index, static_cast<const W*>(p.rois)[5 * index], p.images);
-    }
-  });
-}
-
-// A dense tensor may give any stride for a dimension of size 1.
-Pooling with_plain_strides(Pooling p) {
-  for (int index = 0; index < p.level_count; ++index) {
-    Level& level = p.levels[index];
-    const int64_t cells = int64_t{level.height} * level.width;
-    const bool channel_last = level.channel_stride == 1 && p.channels > 1;
-    level.image_stride = cells * p.channels;
-    level.channel_stride = channel_last ? 1 : cells;
-    level.column_stride = channel_last ? p.channels : 1;
-    level.row_stride = level.width * level.column_stride;
-  }
-  return p;
-}
-
 // Going forward, a band is a whole map. Going backward it is a few rows of one, so that its sums take little
 // memory, and it is one tile, so that no two threads add to a cell.
 class Plan {
@@ -112,6 +88,7 @@ class Plan {
 
   void run(int threads) const {
     threads = threads_for(work_ / kCyclesPerNanosecond, threads);
+    if (op_.complete) complete_records(threads);
     const int depth = lanes_ * kSlabVectors;
     const int64_t slabs = ceil_div(p_.channels, depth), tiles = tiles_.size();
     // With too few slabs to go round, threads split a tile's RoIs and each copies the window.
@@ -131,6 +108,17 @@ class Plan {
   }
 
  private:
+  void complete_records(int threads) const {
+    constexpr int64_t kAtOnce = 8;
+    parallel_workers(ceil_div(p_.roi_count, kAtOnce), threads, [&] {
+      return [&, memory = Scratch{}](int64_t task) mutable {
+        for (int64_t i = task * kAtOnce; i < lesser((task + 1) * kAtOnce, p_.roi_count); ++i) {
+          if (footprints_[i].level >= 0) op_.complete(call_, records_.data() + footprints_[i].record, memory);
+        }
+      };
+    });
+  }
+
   // Rows are transposed a vector at a time, so a window is made one vector wide where the map allows.
   Window widened(Window window, const Level& level) const {
     if (window.empty()) return {};
@@ -215,6 +203,41 @@ class Plan {
 
 }  // namespace
 
+void check_image_indices(const Pooling& p) {
+  with_work_type(p.dtype, [&](auto zero) {
+    using W = decltype(zero);
+    for (int64_t index = 0; index < p.roi_count; ++index) {
+      const W image = static_cast<const W*>(p.rois)[p.roi_columns * index];
+      RoiPlace place;
+      place.locate(p, image, zero);
+      if (!place.has_image) refuse_image_index(index, image, p.images);
+    }
+  });
+}
+
+Pooling with_plain_strides(Pooling p, int64_t channels) {
+  for (int index = 0; index < p.level_count; ++index) {
+    Level& level = p.levels[index];
+    const int64_t cells = int64_t{level.height} * level.width;
+    const bool channel_last = level.channel_stride == 1 && channels > 1;
+    level.image_stride = cells * channels;
+    level.channel_stride = channel_last ? 1 : cells;
+    level.column_stride = channel_last ? channels : 1;
+    level.row_stride = level.width * level.column_stride;
+  }
+  return p;
+}
+
+void clear_levels(const Pooling& p, int element_bytes, int threads) {
+  for (int level = 0; level < p.level_count; ++level) {
+    char* data = static_cast<char*>(p.levels[level].data);
+    parallel_ranges(p.images * p.levels[level].image_stride * element_bytes, 0.05, threads,
+                    [&](int64_t begin, int64_t end) {
+                      if (end > begin) memset(data + begin, 0, end - begin);
+                    });
+  }
+}
+
 void pool_forward(const Pooling& p, const PoolingKernels& op, const void* options, bool planned,
                   int threads) {
   check_image_indices(p);
@@ -230,18 +253,12 @@ void pool_forward(const Pooling& p, const PoolingKernels& op, const void* option
 void pool_backward(const Pooling& given, const PoolingKernels& op, const void* options, bool planned,
                    int threads) {
   check_image_indices(given);
-  const Pooling p = with_plain_strides(given);
+  const Pooling p = with_plain_strides(given, given.channels);
 
   const int bytes = p.dtype == DType::kFloat64 ? 8 : p.dtype == DType::kFloat32 ? 4 : 2;
   const PoolingCall call{p, options, true};
   if (planned || bytes == 2) return Plan(call, op, kernels().vector_bytes).run(threads);
-  for (int level = 0; level < p.level_count; ++level) {
-    char* data = static_cast<char*>(p.levels[level].data);
-    parallel_ranges(p.images * p.levels[level].image_stride * bytes, 0.05, threads,
-                    [&](int64_t begin, int64_t end) {
-                      if (end > begin) memset(data + begin, 0, end - begin);
-                    });
-  }
+  clear_levels(p, bytes, threads);
   Workspace workspace;
   op.run_unplanned(call, 0, p.roi_count, workspace);
 }
