@@ -123,15 +123,19 @@ class TapLister {
       return Span{scalar(lesser(lesser(a, b), lesser(c, d))),
                   scalar(greater(greater(a, b), greater(c, d)) + 2)};
     };
-    const auto each_sample = [&](auto body) {
+    const auto each_sample = [&](auto visit) {
+      const auto body = [&](int64_t at) { visit(scalar(tops_[at]), scalar(lefts_[at]), weights_ + at); };
+      if (across_ == 2 && plane_ == 2 * pitch_)
+        return body(first), body(first + 1), body(first + pitch_), body(first + pitch_ + 1);
       for (int64_t row = first; row < plane_; row += pitch_) {
-        for (int64_t at = row; at < row + across_; ++at)
-          body(scalar(tops_[at]), scalar(lefts_[at]), weights_ + at);
+        for (int64_t at = row; at < row + across_; ++at) body(at);
       }
     };
     const auto put = [&](int y, int x, W weight) { *out = {y, x, weight}, out += scalar(weight > 0); };
     const Span down = merges_ ? extent(tops_) : Span{}, across = merges_ ? extent(lefts_) : Span{};
-    const int64_t width = across.size(), cells = down.size() * width;
+    // The commonest bins all get a patch of 3x3, and so loops whose ends the processor can foresee.
+    const bool small = greater(down.size(), across.size()) <= 3 && patch_cells_ > 9;
+    const int64_t width = small ? 3 : across.size(), cells = down.size() * width;
     if (cells >= patch_cells_) {  // the samples are too far apart to share much
       each_sample([&](int y, int x, const W* weights) {
         put(y, x, weights[0]), put(y, x + 1, weights[plane_]);
@@ -144,6 +148,14 @@ class TapLister {
       upper[0] += weights[0], lower[0] += weights[2 * plane_];
       *opaque(upper + 1) += weights[plane_], *opaque(lower + 1) += weights[3 * plane_];  // pairs would stall
     });
+    if (small) {
+      W weights[9];  // read first, or each load would wait to learn where the last tap went
+#pragma GCC unroll 9
+      for (int i = 0; i < 9; ++i) weights[i] = *opaque(patch_ + i), patch_[i] = 0;
+#pragma GCC unroll 9
+      for (int i = 0; i < 9; ++i) put(scalar(down.begin + i / 3), scalar(across.begin + i % 3), weights[i]);
+      return out;
+    }
     int y = down.begin, x = across.begin;
     for (W* cell = patch_; cell != patch_ + cells; ++cell) {
       put(y, x, *cell), *cell = 0;
