@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import boxes, crowds, pooling, rotated, soft_nms, stages
+from benchmarks import boxes, crowds, pooling, pooling_variants, rotated, soft_nms, stages
 from benchmarks.work import ATOMIC, FEWER_BOXES, FILL, FLOOR, ONE_THREAD, OPENVINO, TORCHVISION, WITHOUT, Case
 
 _OPS = ("roi_pool", "roi_align")
@@ -170,6 +170,7 @@ def cases(device: str) -> list[Case]:
         Case("box_iou", "128×12,000", partial(boxes.box_iou, 128)),
         Case("encode_boxes", "12,000 boxes", boxes.encode),
         Case("decode_boxes", "12,000 boxes", boxes.decode),
+        *pooling_variants.cases(device),
         *rotated.cases(device),
         *soft_nms.cases(device),
     ]

@@ -10,7 +10,9 @@
 #include "common/match_boxes.h"
 #include "common/nms.h"
 #include "common/propose.h"
+#include "common/ps_roi.h"
 #include "common/roi_align.h"
+#include "common/roi_align_rotated.h"
 #include "common/roi_pool.h"
 #include "common/soft_nms.h"
 #include "results.h"
@@ -167,6 +169,22 @@ void pooling(const Run& run, const PoolingCase& c, Layout layout, int one_in) {
     forward("roi_align", cpu::roi_align_forward, sampling);
     backward("roi_align backward", cpu::roi_align_backward, sampling);
   }
+  const auto turned = turned_boxes<Work<T>>(c.rois, c.width, c.side, one_in / 5, c.images);
+  p.rois = turned.data(), p.roi_columns = 6;
+  for (int ratio : {0, 2}) {
+    forward("roi_align_rotated", cpu::roi_align_rotated_forward, ratio);
+    backward("roi_align_rotated backward", cpu::roi_align_rotated_backward, ratio);
+  }
+  // Position-sensitive pooling reads the first channels of the first level.
+  p.rois = rois.data(), p.roi_columns = 5, p.level_count = 1;
+  p.bins_y = lesser(c.channels, 3), p.bins_x = 1, p.channels = c.channels / p.bins_y;
+  forward("ps_roi_align", cpu::ps_roi_align_forward, 2);
+  forward("ps_roi_pool", [](const Pooling& p, int, int threads) { cpu::ps_roi_pool_forward(p, threads); }, 0);
+  if (c.levels > 1 || c.channels % p.bins_y) return;
+  backward("ps_roi_align backward", cpu::ps_roi_align_backward, 0);
+  backward(
+      "ps_roi_pool backward",
+      [](const Pooling& p, int, int threads) { cpu::ps_roi_pool_backward(p, threads); }, 0);
 }
 
 template <class W>
@@ -190,7 +208,9 @@ void nms(const Run& run, int64_t images, int64_t count, double threshold, int cl
   run.add("nms_rotated of " + std::to_string(count), keep);
   auto new_scores = unwritten<W>(most);
   for (bool gaussian : {false, true}) {
-    cpu::soft_nms({run.dtype, in.data(), scores.data(), p.classes, count, most, gaussian, threshold, 0.5, -INFINITY, keep.data(), new_scores.data(), kept.data()}, run.threads);
+    cpu::soft_nms({run.dtype, in.data(), scores.data(), p.classes, count, most, gaussian, threshold, 0.5,
+                   -INFINITY, keep.data(), new_scores.data(), kept.data()},
+                  run.threads);
     run.add("soft_nms of " + std::to_string(count), keep);
     run.add("soft_nms scores of " + std::to_string(count), new_scores);
   }

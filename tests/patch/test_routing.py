@@ -27,6 +27,10 @@ POOLINGS = {
     "roi_pool": lambda x, rois: roi_pool(x, rois, (2, 4), 0.25),
     "raw roi_align": lambda x, rois: RAW.roi_align(x, rois, 0.25, 2, 3, 2, False),
     "raw roi_pool": lambda x, rois: RAW.roi_pool(x, rois, 0.25, 2, 4)[0],
+    "ps_roi_align": lambda x, rois: ops.PSRoIAlign((1, x.shape[1]), 0.25, 2)(x, rois),
+    "ps_roi_pool": lambda x, rois: ops.ps_roi_pool(x, rois, (x.shape[1], 1), 0.125),
+    "raw ps_roi_align": lambda x, rois: RAW.ps_roi_align(x, rois, 0.25, x.shape[1], 1, -1)[0],
+    "raw ps_roi_pool": lambda x, rois: RAW.ps_roi_pool(x, rois, 0.125, 1, x.shape[1])[0],
 }
 each_pooling = pytest.mark.parametrize("pool", POOLINGS.values(), ids=POOLINGS)
 
@@ -105,6 +109,31 @@ def test_the_raw_argmax_is_torchvisions(device_backend):
     compare(lambda: RAW.roi_pool(x, rois, 0.25, 2, 4), "roiops")
     with patch_torchvision():
         assert RAW.roi_pool(x, rois, 0.25, 2, 4)[1].is_contiguous()
+
+
+def test_the_raw_channel_mapping_is_torchvisions(device_backend):
+    x, rois = pooling_input(device_backend.device)
+    x = x[:, :18].contiguous()
+    compare(
+        lambda: [*RAW.ps_roi_pool(x, rois, 0.25, 2, 3), *RAW.ps_roi_align(x, rois, 0.25, 3, 2, 2)], "roiops"
+    )
+
+
+@pytest.mark.skipif(not hasattr(RAW, "box_iou_rotated"), reason="this torchvision has no rotated IoU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("fmt", ["cxcywhr", "xywhr", "xyxyxyxy"])
+def test_rotated_iou(device_backend, fmt, dtype):
+    turned = torch.cat([random_boxes(30), torch.rand(30, 1) * 360], dim=1).to(device_backend.device, dtype)
+    boxes = ops.box_convert(turned, "cxcywhr", fmt)
+    compare(
+        lambda: [ops.box_iou(boxes[:9], boxes[9:], fmt), RAW.box_iou_rotated(turned[:9], turned[9:])],
+        "roiops",
+    )
+
+
+def test_upright_iou_stays_with_torchvision():
+    with patch_torchvision():
+        assert ops.box_iou(torch.zeros(1, 4), torch.zeros(1, 4)).isnan().all()
 
 
 def test_nms(device_backend):

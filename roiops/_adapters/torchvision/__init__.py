@@ -76,7 +76,7 @@ class TorchvisionPatch:
 
 
 def patch_torchvision() -> TorchvisionPatch:
-    """Run torchvision's `nms`, `batched_nms`, `roi_pool`, `roi_align` and `MultiScaleRoIAlign` on our ops.
+    """Run torchvision's NMS, RoI pooling of every kind and rotated IoU on our ops.
 
     It takes effect at once, in the whole process, also for earlier imports and existing models. It lasts
     until the end of a `with` block on the result, or until its `undo()`. See docs/switching.md.

@@ -11,7 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from roiops._adapters.torchvision import serving
+from roiops._box_iou import box_iou
 from roiops._nms import batched_nms, nms
+from roiops._ps_roi import ps_roi_align, ps_roi_pool
 from roiops._pyramid import pyramid_roi_align
 from roiops._roi_align import roi_align
 from roiops._roi_pool import roi_pool
@@ -38,6 +40,12 @@ def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: flo
     return batched_nms(boxes, scores, idxs, iou_threshold)
 
 
+def _box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str) -> Tensor | None:
+    if fmt not in ("cxcywhr", "xywhr", "xyxyxyxy") or not serving.plain(boxes1, boxes2):
+        return None
+    return box_iou(boxes1, boxes2, fmt).float()  # as torchvision's, whatever the input
+
+
 def _roi_pool(input: Tensor, boxes: Any, output_size: Any, spatial_scale: float) -> Tensor | None:
     if not serving.pooling(input, boxes, output_size, spatial_scale):
         return None
@@ -50,6 +58,20 @@ def _roi_align(
     if not serving.pooling(input, boxes, output_size, spatial_scale, sampling_ratio):
         return None
     return roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, bool(aligned))
+
+
+def _ps_roi_pool(input: Tensor, boxes: Any, output_size: Any, spatial_scale: float) -> Tensor | None:
+    if not serving.pooling(input, boxes, output_size, spatial_scale):
+        return None
+    return ps_roi_pool(input, boxes, output_size, spatial_scale)
+
+
+def _ps_roi_align(
+    input: Tensor, boxes: Any, output_size: Any, spatial_scale: float, sampling_ratio: int
+) -> Tensor | None:
+    if not serving.pooling(input, boxes, output_size, spatial_scale, sampling_ratio):
+        return None
+    return ps_roi_align(input, boxes, output_size, spatial_scale, sampling_ratio)
 
 
 def _multiscale_roi_align(
@@ -69,8 +91,11 @@ def _multiscale_roi_align(
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ops.boxes:nms": _nms,
     "ops.boxes:batched_nms": _batched_nms,
+    "ops.boxes:box_iou": _box_iou,
     "ops.roi_pool:roi_pool": _roi_pool,
     "ops.roi_align:roi_align": _roi_align,
+    "ops.ps_roi_pool:ps_roi_pool": _ps_roi_pool,
+    "ops.ps_roi_align:ps_roi_align": _ps_roi_align,
     "ops.poolers:_multiscale_roi_align": _multiscale_roi_align,
 }
 

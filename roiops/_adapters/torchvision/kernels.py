@@ -16,6 +16,7 @@ import torch
 from torch import DispatchKey, Tensor
 
 from roiops._adapters.torchvision import serving
+from roiops._box_iou_rotated import box_iou_rotated
 from roiops._roi_pool import in_output_order
 from roiops._runtime import torch_private
 
@@ -74,6 +75,41 @@ def _roi_align_backward(
     )[0]
 
 
+def _with_channels(out: Tensor) -> tuple[Tensor, Tensor]:
+    """torchvision's position-sensitive ops also give the channel that each value was read from."""
+    channels = torch.arange(out.shape[1:].numel(), dtype=torch.int32, device=out.device)
+    return out, channels.view(out.shape[1:]).expand_as(out).contiguous()
+
+
+def _ps_roi_pool(
+    input: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int
+) -> tuple[Tensor, Tensor] | None:
+    size = (pooled_height, pooled_width)
+    if not serving.within_limits(size, spatial_scale):
+        return None
+    return _with_channels(torch.ops.roiops.ps_roi_pool(input, rois, size, spatial_scale))
+
+
+def _ps_roi_align(
+    input: Tensor,
+    rois: Tensor,
+    spatial_scale: float,
+    pooled_height: int,
+    pooled_width: int,
+    sampling_ratio: int,
+) -> tuple[Tensor, Tensor] | None:
+    size = (pooled_height, pooled_width)
+    if not serving.within_limits(size, spatial_scale, sampling_ratio):
+        return None
+    return _with_channels(torch.ops.roiops.ps_roi_align(input, rois, size, spatial_scale, sampling_ratio))
+
+
+def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor | None:
+    if boxes1.dim() != 2 or boxes2.dim() != 2:
+        return None
+    return box_iou_rotated(boxes1.detach(), boxes2.detach()).float()  # as torchvision's, whatever the input
+
+
 _DEVICE_KEYS = ("CPU", "CUDA")
 _ALL_KEYS = (*_DEVICE_KEYS, "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
 _KERNELS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
@@ -81,7 +117,11 @@ _KERNELS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "roi_pool": (_roi_pool, _ALL_KEYS),
     "roi_align": (_roi_align, _ALL_KEYS),
     "_roi_align_backward": (_roi_align_backward, _DEVICE_KEYS),
+    "ps_roi_pool": (_ps_roi_pool, _ALL_KEYS),
+    "ps_roi_align": (_ps_roi_align, _ALL_KEYS),
+    "box_iou_rotated": (_box_iou_rotated, _DEVICE_KEYS),
 }
+_RECENT = {"box_iou_rotated"}  # an older torchvision may lack these
 # Fake tensors, dispatch modes and tracers must see torchvision's op, or what they record would need ours.
 _RECORDING_KEYS = (DispatchKey.Python, DispatchKey.Functionalize, DispatchKey.PreDispatch)
 
@@ -95,10 +135,14 @@ def _routed(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[
     return torch_private.hidden_from_dynamo(kernel)
 
 
+def _wanted() -> list[str]:
+    return [name for name in _KERNELS if name not in _RECENT or hasattr(torch.ops.torchvision, name)]
+
+
 def mismatch() -> str | None:
     """The first way in which torchvision is not built as this module expects."""
-    for name, (kernel, _) in _KERNELS.items():
-        op = getattr(torch.ops.torchvision, name, None)
+    for name in _wanted():
+        kernel, op = _KERNELS[name][0], getattr(torch.ops.torchvision, name, None)
         if op is None or torch_private.argument_names(op.default) != serving.parameters(kernel):
             return f"it has no op torchvision::{name} of {serving.parameters(kernel)}"
     return None
@@ -128,8 +172,8 @@ def _override(name: str, key: str) -> torch.library.Library | None:
 
 
 def switch_on(changes: ExitStack) -> None:
-    for name, (_, keys) in _KERNELS.items():
-        for key in keys:
+    for name in _wanted():
+        for key in _KERNELS[name][1]:
             _override(name, key)
     changes.callback(_ON.clear)
     _ON.set()
