@@ -81,12 +81,6 @@ struct ByPacks {
   }
 };
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ / 100 == 10  // where it would spill with 72 registers
-constexpr int kFootprintBlocks = 3;
-#else
-constexpr int kFootprintBlocks = 4;
-#endif
-
 // For any other layout, and made for contiguous rows. A line of samples crosses the rows of the map, so
 // reading them in place would take a sector for each value. The block first finds the run of cells that its
 // samples touch in each row: their footprint. It copies that to shared memory four channels at a time, with
@@ -97,7 +91,7 @@ struct ByFootprint {
   using W = Work<T>;
   using Layout = Planar<T>;
   // Fewer channels repay the footprint less, and more push each other out of the L2 cache.
-  static constexpr int kSlab = 24, kBlocks = sizeof(T) == 8 ? 1 : kFootprintBlocks;
+  static constexpr int kSlab = 24, kBlocks = sizeof(T) == 8 ? 1 : 4;
   static constexpr int kChannels = Layout::kChannels, kRows = 2 * kWarp, kSlotsByThread = 4;
 
   // Row y of the map is entry y % kRows, whose run takes in all between the rows that share it.
@@ -231,7 +225,7 @@ struct ByFootprint {
     if (grid.v.samples > 2 || grid.u.samples > 2) {
 #pragma unroll 1
       for (int c = 0; c < patch.count; c += kChannels) {
-        Values values;
+        Values values = {};
         fetch(c, values), store(c, values), __syncthreads();
         W sums[kChannels] = {};
         for_each_sample(grid, patch, [&](const RotatedSample<W>& sample) {
@@ -242,7 +236,7 @@ struct ByFootprint {
       return;
     }
     // A lane with one sample keeps its corners, and has room to load the next channels meanwhile.
-    Values values;
+    Values values = {};
     fetch(0, values);
     const Corners<W> corners = tables.slots_of(last);
 #pragma unroll 1
