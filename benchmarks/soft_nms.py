@@ -48,7 +48,7 @@ def _opencv(boxes: Tensor, scores: Tensor, method: str) -> Side:
 
 def _work(method: str, count: int, _: Proposals, device: str) -> Work:
     boxes, scores = _clustered(count), torch.rand(count, generator=seeded(1))
-    inputs = [boxes.to(device), scores.to(device)]
+    inputs = boxes.to(device), scores.to(device)
     sides = {OURS: Side(partial(roiops.soft_nms, *inputs, _THRESHOLD, method, _SIGMA, _LEAST_SCORE))}
     if opencv_version():
         sides[OPENCV] = _opencv(boxes, scores, method)

@@ -43,7 +43,9 @@ def test_no_kernel_uses_the_stack_or_spills(kernels):
 
 @needs_cuda
 def test_kernel_names_hold_op_and_direction(kernels):
-    ops = "pooling|roi_pool|roi_align|(soft_)?nms|propose|match_boxes|grid_anchors|box_iou|encode_boxes|decode_boxes"
+    ops = (
+        "pooling|(ps_)?roi_(pool|align)|(soft_)?nms|propose|(match|encode|decode)_boxes|grid_anchors|box_iou"
+    )
     assert [
         name for name, *_ in kernels if not re.search(rf"\d({ops})(_rotated)?_(forward|backward)", name)
     ] == []
