@@ -13,6 +13,7 @@ from roiops._boxes import decode_boxes, encode_boxes
 from roiops._match_boxes import match_boxes
 from roiops._nms import batched_nms, nms, padded_nms
 from roiops._nms_rotated import batched_nms_rotated, nms_rotated
+from roiops._paste_masks import paste_masks
 from roiops._propose import propose
 from roiops._ps_roi import PSRoIAlign, PSRoIPool, ps_roi_align, ps_roi_pool
 from roiops._pyramid import MultiScaleRoIAlign, pyramid_roi_align, pyramid_roi_align_rotated, pyramid_roi_pool
@@ -41,6 +42,7 @@ __all__ = [
     "nms",
     "nms_rotated",
     "padded_nms",
+    "paste_masks",
     "patch_torchvision",
     "propose",
     "ps_roi_align",

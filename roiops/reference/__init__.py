@@ -4,6 +4,7 @@ They take the arguments of their namesakes, and check none of them.
 """
 
 from roiops.reference._boxes import box_iou, decode_boxes, encode_boxes, grid_anchors, match_boxes
+from roiops.reference._masks import paste_masks
 from roiops.reference._nms import batched_nms, nms, padded_nms, propose
 from roiops.reference._pooling import pyramid_roi_align, pyramid_roi_pool, roi_align, roi_pool
 from roiops.reference._ps_roi import ps_roi_align, ps_roi_pool
@@ -23,6 +24,7 @@ __all__ = [
     "nms",
     "nms_rotated",
     "padded_nms",
+    "paste_masks",
     "propose",
     "ps_roi_align",
     "ps_roi_pool",

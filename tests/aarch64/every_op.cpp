@@ -9,6 +9,7 @@
 #include "common/box_iou_rotated.h"
 #include "common/match_boxes.h"
 #include "common/nms.h"
+#include "common/paste_masks.h"
 #include "common/propose.h"
 #include "common/ps_roi.h"
 #include "common/roi_align.h"
@@ -295,6 +296,18 @@ void coding(const Run& run) {
   run.add("decode_boxes", out, kLibraryError<W>);
 }
 
+template <class T>
+void pasting(const Run& run) {
+  constexpr int kCount = 50, kSide = 7, kHeight = 61, kWidth = 83;
+  const auto masks = values<T>(kCount * kSide * kSide, 500);
+  const auto in = boxes<float>(kCount, kWidth, 60, 50);
+  auto out = unwritten<T>(kCount * kHeight * kWidth);
+  cpu::paste_masks(
+      {run.dtype, DType::kFloat32, masks.data(), in.data(), kCount, kSide, kHeight, kWidth, out.data()},
+      run.threads);
+  run.add("paste_masks", out);
+}
+
 void anchors(const Run& run) {
   const auto base = boxes<float>(9, 1, 300, 0);
   auto out = unwritten<float>(9 * 103 * 121 * 4);
@@ -312,6 +325,7 @@ void every_op(const Run& run) {
       for (int one_in : {0, 200}) pooling<T>(run, c, layout, one_in);
     }
   }
+  pasting<T>(run);
   if constexpr (std::is_floating_point_v<T>) {  // the other ops see only the working precision
     for (int64_t count : {1, 7, 131, 3001}) {
       for (double threshold : {0.0, 0.5, 1.0}) nms<T>(run, 1, count, threshold, 1, count);

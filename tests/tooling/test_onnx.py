@@ -69,6 +69,17 @@ def test_every_op_becomes_standard_nodes_that_serve_every_size():
         )
 
 
+def test_pasted_masks_serve_any_number_of_boxes():
+    def paste(masks, boxes):
+        return roiops.paste_masks(masks, boxes, (31, 45))
+
+    count = {0: torch.export.Dim("count")}
+    exported = export_function(paste, normal(3, 1, 6, 6), random_boxes(3), dynamic_shapes=((count, count),))
+    for rows in (0, 40):
+        arguments = normal(rows, 1, 6, 6), spoiled(random_boxes(rows, 50, (-3, 30)) - 9)
+        assert_near(exported(*arguments), [paste(*arguments)])
+
+
 def detect(features, boxes, scores):
     return roiops.roi_pool(features, [boxes[roiops.nms(boxes, scores, 0.3)]], 2, 0.25)
 
