@@ -17,13 +17,12 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
   if (y >= p.height) return;
   const Pasted<T> mask(p, index);
   const bool covered = mask.down.covers(y);
-  const int begin = mask.across.begin, end = covered ? mask.across.end : 0;
   const auto blend = covered ? mask.down.at(y) : Blend<Work<T>>{};
   T* const row = static_cast<T*>(p.out) + (index * p.height + y) * p.width;
   const int skew = reinterpret_cast<uintptr_t>(row) % 16 / sizeof(T);
   for (int x = int(threadIdx.x % kWarp) * kPack - skew; x < p.width; x += kWarp * kPack) {
     Pack<T, kPack> pack{};
-    if (x + kPack > begin && x < end) {
+    if (covered && x + kPack > mask.across.begin && x < mask.across.end) {
 #pragma unroll
       for (int k = 0; k < kPack; ++k) {
         if (!mask.across.covers(x + k)) continue;

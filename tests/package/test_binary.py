@@ -43,10 +43,8 @@ def test_no_kernel_uses_the_stack_or_spills(kernels):
 
 @needs_cuda
 def test_kernel_names_hold_op_and_direction(kernels):
-    ops = (
-        "pooling|(ps_)?roi_(pool|align)|(soft_)?nms|propose|(match|encode|decode)_boxes|grid_anchors|box_iou"
-    ops += "|paste_masks|select_detections"
-    )
+    ops = "pooling|(ps_)?roi_(pool|align)|(soft_)?nms|propose|(match|encode|decode)_boxes|grid_anchors"
+    ops += "|box_iou|paste_masks|select_detections"
     assert [
         name for name, *_ in kernels if not re.search(rf"\d({ops})(_rotated)?_(forward|backward)", name)
     ] == []
