@@ -11,6 +11,8 @@ from roiops._runtime.native import dense, work_dtype
 from roiops._runtime.registry import Function, register
 from roiops._runtime.transforms import attach
 
+torch.fx.wrap("int_pair")
+
 MAX_MASK_SIDE, MAX_IMAGE_SIDE = 2**14, 2**24
 
 
