@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import boxes, crowds, masks, pooling, pooling_variants, rotated, soft_nms, stages
+from benchmarks import boxes, crowds, frameworks, masks, pooling, pooling_variants, rotated, soft_nms, stages
 from benchmarks.work import ATOMIC, FEWER_BOXES, FILL, FLOOR, ONE_THREAD, OPENVINO, TORCHVISION, WITHOUT, Case
 
 _OPS = ("roi_pool", "roi_align")
@@ -174,4 +174,5 @@ def cases(device: str) -> list[Case]:
         *rotated.cases(device),
         *soft_nms.cases(device),
         *masks.cases(device),
+        *frameworks.cases(device),
     ]
