@@ -19,6 +19,7 @@ from roiops._pyramid import MultiScaleRoIAlign, pyramid_roi_align, pyramid_roi_a
 from roiops._roi_align import RoIAlign, roi_align
 from roiops._roi_align_rotated import RoIAlignRotated, roi_align_rotated
 from roiops._roi_pool import RoIPool, roi_pool
+from roiops._select_detections import select_detections
 from roiops._soft_nms import soft_nms
 
 __all__ = [
@@ -51,5 +52,6 @@ __all__ = [
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
+    "select_detections",
     "soft_nms",
 ]

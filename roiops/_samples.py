@@ -62,6 +62,10 @@ def samples(count: int = 20, channels: int = 3, seed: int = 0) -> Samples:
             (pairs.double(), ranks.half(), 0.3, count + 5),
         ],
         "soft_nms": [(boxes, scores), (boxes.double(), scores.half(), 0.3, "gaussian", 0.5, 0.1, classes, 4)],
+        "select_detections": [
+            (pairs, deltas + 0.5, 0.3, 0.4, count),
+            (pairs.transpose(0, 1)[None].double(), ranks.T[None].half(), 0.3, 0.1, 4),
+        ],
         "propose": [
             (boxes, ranks, *rpn, count, 0.5, 2.0, [count - few, few]),
             (boxes.double(), ranks.half(), *rpn, 4),

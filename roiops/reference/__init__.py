@@ -9,6 +9,7 @@ from roiops.reference._pooling import pyramid_roi_align, pyramid_roi_pool, roi_a
 from roiops.reference._ps_roi import ps_roi_align, ps_roi_pool
 from roiops.reference._rotated import batched_nms_rotated, box_iou_rotated, nms_rotated
 from roiops.reference._rotated_pooling import pyramid_roi_align_rotated, roi_align_rotated
+from roiops.reference._select_detections import select_detections
 from roiops.reference._soft_nms import soft_nms
 
 __all__ = [
@@ -32,5 +33,6 @@ __all__ = [
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
+    "select_detections",
     "soft_nms",
 ]
