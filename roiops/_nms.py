@@ -197,7 +197,7 @@ def onnx_order(scores: Tensor) -> Tensor:
     return order.index_select(0, onnx.ranking(missing.long().index_select(0, order), count, largest=False))
 
 
-def _onnx_classes(idxs: Tensor) -> Tensor:
+def onnx_classes(idxs: Tensor) -> Tensor:
     """`[classes, N]`, with a row for each id that occurs, so that the ids' size does not matter."""
     if not idxs.is_floating_point():
         return idxs.long().unique()[:, None] == idxs.long()
@@ -243,7 +243,7 @@ def _onnx_nms(
 ) -> Tensor:
     check_settings(iou_threshold, max_output)
     order = onnx_order(scores)
-    members = None if idxs is None else _onnx_classes(idxs.index_select(0, order))
+    members = None if idxs is None else onnx_classes(idxs.index_select(0, order))
     kept = onnx_survivors(boxes.index_select(0, order), None, members, iou_threshold, max_output)
     if idxs is not None and max_output is not None:
         kept = kept & (kept.long().cumsum(0) <= max_output)
@@ -286,7 +286,7 @@ def _onnx_padded(
             dtype = work_dtype(scores) if scores.is_floating_point() else torch.float64
             values = scores[image].to(dtype).index_select(0, order)
             entered = values > onnx.constant(score_threshold, values)
-        members = None if idxs is None else _onnx_classes(idxs[image].index_select(0, order))
+        members = None if idxs is None else onnx_classes(idxs[image].index_select(0, order))
         kept = onnx_survivors(
             boxes[image].index_select(0, order), entered, members, iou_threshold, max_output
         )

@@ -326,6 +326,13 @@ int64_t suppress(const Problem& p, int32_t count, int threads) {
   return kept;
 }
 
+int64_t suppress_best(const Problem& p, int32_t count, int threads) {
+  return with_work_type(p.dtype, [&](auto zero) {
+    using W = decltype(zero);
+    return p.rotated ? suppress<TurnedBox, W>(p, count, threads) : suppress<Box, W>(p, count, threads);
+  });
+}
+
 }  // namespace
 
 std::vector<int32_t> by_falling_score(DType dtype, const void* scores, const std::vector<int32_t>& indices) {
@@ -345,12 +352,15 @@ int64_t keep_greedily(const Candidates& candidates, double iou_threshold, int64_
   // Worse boxes never affect better ones, so try whether the best few already fill the output.
   for (int64_t tried = 2 * max_output + 256;; tried *= 4) {
     const int32_t count = static_cast<int32_t>(2 * tried > all ? all : tried);
-    const int64_t kept = with_work_type(p.dtype, [&](auto zero) {
-      using W = decltype(zero);
-      return p.rotated ? suppress<TurnedBox, W>(p, count, threads) : suppress<Box, W>(p, count, threads);
-    });
+    const int64_t kept = suppress_best(p, count, threads);
     if (kept == max_output || count == all) return kept;
   }
+}
+
+int64_t keep_among_all(const Candidates& candidates, double iou_threshold, int64_t max_output, int64_t* keep,
+                       int threads) {
+  const auto count = static_cast<int32_t>(candidates.order.size());
+  return suppress_best({candidates, iou_threshold, max_output, keep}, count, threads);
 }
 
 static void each_image(const Nms& p, bool rotated, int threads) {

@@ -20,6 +20,10 @@ struct Candidates {
 int64_t keep_greedily(const Candidates& candidates, double iou_threshold, int64_t max_output, int64_t* keep,
                       int threads);
 
+// The same without first trying whether the best few fill the output, for a caller that has seen to that.
+int64_t keep_among_all(const Candidates& candidates, double iou_threshold, int64_t max_output, int64_t* keep,
+                       int threads);
+
 // `indices` by falling score. Ties keep their order.
 std::vector<int32_t> by_falling_score(DType dtype, const void* scores, const std::vector<int32_t>& indices);
 
