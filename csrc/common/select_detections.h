@@ -35,17 +35,17 @@ inline ScoreLines lines_of(const SelectDetections& p) {
   return {rows, columns, row_stride, columns, 1};
 }
 
-struct Pair {
+struct ScorePair {
   uint32_t row, column;
 };
 
-ROIOPS_INLINE Pair pair_at(const SelectDetections& p, uint32_t index) {
+ROIOPS_INLINE ScorePair pair_at(const SelectDetections& p, uint32_t index) {
   return {index / static_cast<uint32_t>(p.columns), index % static_cast<uint32_t>(p.columns)};
 }
 
 // T is the element type of the boxes.
 template <class T>
-ROIOPS_INLINE Box<T> box_of(const SelectDetections& p, int64_t image, Pair pair) {
+ROIOPS_INLINE Box<T> box_of(const SelectDetections& p, int64_t image, ScorePair pair) {
   const int64_t* strides = p.box_strides;
   const T* box =
       static_cast<const T*>(p.boxes) + image * strides[0] + pair.row * strides[1] + pair.column * strides[2];
@@ -57,24 +57,26 @@ ROIOPS_INLINE Box<Work<T>> widen(const Box<T>& box) {
   return {widen(box.x1), widen(box.y1), widen(box.x2), widen(box.y2)};
 }
 
-// Calls `body` with an unsigned integer as wide as an element.
+ROIOPS_INLINE int bytes_of(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
+
+// Calls `body` with a value of some element type that is as wide as `dtype`'s.
 template <class Body>
-ROIOPS_INLINE void with_bits_of(DType dtype, Body body) {
-  dtype == DType::kFloat64   ? body(uint64_t{})
-  : dtype == DType::kFloat32 ? body(uint32_t{})
-                             : body(uint16_t{});
+ROIOPS_INLINE void with_width_of(DType dtype, Body body) {
+  bytes_of(dtype) == 8 ? body(double{}) : bytes_of(dtype) == 4 ? body(float{}) : body(uint16_t{});
 }
 
 // Copies the pair of this index to a place in the output. An index of -1 writes padding.
 ROIOPS_INLINE void write_detection(const SelectDetections& p, int64_t image, int64_t place, int32_t index) {
   const int64_t slot = image * p.max_output + place, *strides = p.score_strides;
-  const Pair pair = index < 0 ? Pair{} : pair_at(p, index);
+  const ScorePair pair = index < 0 ? ScorePair{} : pair_at(p, index);
   p.out_labels[slot] = pair.column;
-  with_bits_of(p.box_dtype, [&](auto zero) {
+  with_width_of(p.box_dtype, [&](auto zero) {
     using T = decltype(zero);
     static_cast<Box<T>*>(p.out_boxes)[slot] = index < 0 ? Box<T>{} : box_of<T>(p, image, pair);
   });
-  with_bits_of(p.score_dtype, [&](auto zero) {
+  with_width_of(p.score_dtype, [&](auto zero) {
     using T = decltype(zero);
     const int64_t at = image * strides[0] + pair.row * strides[1] + pair.column * strides[2];
     static_cast<T*>(p.out_scores)[slot] = index < 0 ? zero : static_cast<const T*>(p.scores)[at];

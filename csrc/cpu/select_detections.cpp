@@ -22,8 +22,8 @@ bool is_before(Passed<S> a, Passed<S> b) {
 template <class S>
 List<S> passing_pairs(const SelectDetections& p, int64_t image, int threads) {
   const ScoreLines lines = lines_of(p);
-  const char* scores = static_cast<const char*>(p.scores);
-  with_bits_of(p.score_dtype, [&](auto bits) { scores += image * p.score_strides[0] * sizeof bits; });
+  const char* scores =
+      static_cast<const char*>(p.scores) + image * p.score_strides[0] * bytes_of(p.score_dtype);
   const auto scan = scan_kernels().of[static_cast<int>(p.score_dtype)];
   const int64_t words = int64_t{lines.count} * ceil_div(lines.length, kWordScores);
   const int pieces = threads_for(kScoreCost * p.rows * p.columns, threads);
@@ -84,7 +84,7 @@ void suppress(const SelectDetections& p, int64_t image, std::vector<int32_t>& in
     using T = decltype(zero);
     std::vector<Box<Work<T>>> boxes(indices.size());
     for (size_t i = 0; i < indices.size(); ++i) {
-      const Pair pair = pair_at(p, indices[i]);
+      const ScorePair pair = pair_at(p, indices[i]);
       boxes[i] = widen(box_of<T>(p, image, pair)), labels[i] = pair.column;
     }
     const Candidates candidates{p.box_dtype, boxes.data(), p.columns > 1 ? labels.data() : nullptr, order};

@@ -151,8 +151,9 @@ __device__ __forceinline__ unsigned running_sum(unsigned value) {
 }
 
 // Appends the scores that pass to their list, with one atomic for each warp that has any.
-template <class S, class Passes>
-__device__ __forceinline__ void shortlist(const Ranking& r, const Stretch<S>& stretch, Passes passes) {
+template <class AnyStretch, class Passes>
+__device__ __forceinline__ void shortlist(const Ranking& r, const AnyStretch& stretch, Passes passes) {
+  using S = std::decay_t<decltype(stretch.scores[0])>;
   unsigned passed = 0;
 #pragma unroll
   for (int k = 0; k < kScoresPerThread; ++k) passed |= (stretch.has(k) && passes(stretch.scores[k])) << k;

@@ -89,16 +89,14 @@ struct Worker {
 
   __device__ __forceinline__ Entry entry(int index) const {
     if (index < 0) return {};
-    const int64_t place = image * p.count + index;
-    return plan.rule.entry(static_cast<const typename Rule::Input*>(p.boxes) + place,
-                           p.classes ? p.classes[place] : 0);
+    return plan.rule.entry(p, image, index);
   }
 
   template <bool kOneIsEnough>
   __device__ __forceinline__ uint32_t overlaps_with(const Entry& mine, int first, int size,
                                                     uint32_t wanted) const {
     return plan.rule.template overlaps_with<kOneIsEnough>(mine, shared.staged, first, size, wanted,
-                                                          p.classes);
+                                                          plan.rule.has_labels(p));
   }
 
   // Puts each thread's box in shared memory.
@@ -307,14 +305,15 @@ int share_bits_for(const Nms& p) {
   return bits;
 }
 
-template <template <class> class Rule>
-void suppress_by(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream) {
+template <template <class> class Rule, class Settings>
+void suppress_by(const Settings& settings, const Nms& p, const Visits& visits, Board* boards,
+                 uint32_t* overlaps, Stream stream) {
   const int share_bits = share_bits_for(p);
   const int64_t blocks_per_image =
       (p.count > kChunk ? 2 : 1) * ((groups_in_chunk(p.count) << share_bits) + 1);
   with_work_type(p.box_dtype, [&](auto zero) {
     using R = Rule<decltype(zero)>;
-    const Plan<R> plan{visits, boards, overlaps, overlap_words(p.count), share_bits, R::of(p.iou_threshold)};
+    const Plan<R> plan{visits, boards, overlaps, overlap_words(p.count), share_bits, R::of(settings)};
     launch(nms_forward_suppress<R>, p.images * blocks_per_image, kGroup, stream, p, plan);
   });
 }
@@ -326,11 +325,16 @@ int64_t overlap_words(int64_t count) {
 }
 
 void suppress(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream) {
-  suppress_by<UprightRule>(p, visits, boards, overlaps, stream);
+  suppress_by<UprightRule>(p.iou_threshold, p, visits, boards, overlaps, stream);
 }
 
 void suppress_rotated(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream) {
-  suppress_by<RotatedRule>(p, visits, boards, overlaps, stream);
+  suppress_by<RotatedRule>(p.iou_threshold, p, visits, boards, overlaps, stream);
+}
+
+void suppress_pairs(const Nms& p, const SelectDetections& source, const Visits& visits, Board* boards,
+                    uint32_t* overlaps, Stream stream) {
+  suppress_by<PairRule>(source, p, visits, boards, overlaps, stream);
 }
 
 }  // namespace roiops::cuda

@@ -1,7 +1,7 @@
-// Greedy suppression of candidates that are in order, which `nms` and `propose` share.
+// Greedy suppression of candidates that are in order, which `nms`, `propose` and `select_detections` share.
 #pragma once
 
-#include "common/nms.h"
+#include "common/select_detections.h"
 #include "cuda/launch.cuh"
 
 namespace roiops::cuda {
@@ -31,5 +31,8 @@ int64_t overlap_words(int64_t count);
 // They read no scores. There is a board for each image.
 void suppress(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream);
 void suppress_rotated(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream);
+// The candidates are the pairs of `source`, which gives their boxes and classes.
+void suppress_pairs(const Nms& p, const SelectDetections& source, const Visits& visits, Board* boards,
+                    uint32_t* overlaps, Stream stream);
 
 }  // namespace roiops::cuda

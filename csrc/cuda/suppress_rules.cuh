@@ -7,8 +7,9 @@
 // doubtful pairs.
 #pragma once
 
-#include "common/nms.h"
+#include "common/select_detections.h"
 #include "cuda/box_pairs.cuh"
+#include "cuda/idioms.cuh"
 
 namespace roiops::cuda {
 
@@ -57,7 +58,6 @@ __device__ __forceinline__ uint32_t above(const W (&areas)[kUnrolled], W mine, c
 
 template <class W>
 struct UprightRule {
-  using Input = Box<W>;
   W threshold, least_per_area, most_per_area;
 
   // IoU > t means intersection > t / (1 + t) * (the sum of the areas). The margins cover every rounding.
@@ -85,8 +85,15 @@ struct UprightRule {
     __device__ __forceinline__ void hold(const Entry&) {}
   };
 
-  __device__ __forceinline__ Entry entry(const Input* input, int64_t label) const {
-    const Box<W> box = proper_or_point(load_box(input));
+  __device__ __forceinline__ bool has_labels(const Nms& p) const { return p.classes; }
+
+  __device__ __forceinline__ Entry entry(const Nms& p, int64_t image, int index) const {
+    const int64_t place = image * p.count + index, label = p.classes ? p.classes[place] : 0;
+    return entry_of(load_box(static_cast<const Box<W>*>(p.boxes) + place), label);
+  }
+
+  __device__ __forceinline__ Entry entry_of(const Box<W>& given, int64_t label) const {
+    const Box<W> box = proper_or_point(given);
     const W least = least_per_area * area(box), most = most_per_area * area(box);
     // The margins do not hold near underflow and overflow.
     const bool ordinary = least > W(1e-30) && area(box) < W(1e30);
@@ -119,9 +126,35 @@ struct UprightRule {
   }
 };
 
+// For `select_detections`. A candidate is a pair, whose column is its label.
+template <class W>
+struct PairRule : UprightRule<W> {
+  SelectDetections source;
+  Divisor columns;
+
+  static PairRule of(const SelectDetections& source) {
+    return {UprightRule<W>::of(source.iou_threshold), source, Divisor::of(source.columns)};
+  }
+
+  __device__ __forceinline__ bool has_labels(const Nms&) const { return columns.value > 1; }
+
+  __device__ __forceinline__ auto entry(const Nms&, int64_t image, int index) const {
+    ScorePair pair{static_cast<uint32_t>(index), 0};
+    pair.column = columns.take(pair.row);
+    return this->entry_of(box_at(image, pair), pair.column);
+  }
+
+  __device__ __forceinline__ Box<W> box_at(int64_t image, ScorePair pair) const {
+    if constexpr (std::is_same_v<W, float>) {
+      if (source.box_dtype == DType::kFloat16) return widen(box_of<Half>(source, image, pair));
+      if (source.box_dtype == DType::kBFloat16) return widen(box_of<BFloat16>(source, image, pair));
+    }
+    return box_of<W>(source, image, pair);
+  }
+};
+
 template <class W>
 struct RotatedRule {
-  using Input = RotatedBox<W>;
   W threshold;
 
   static RotatedRule of(double threshold) { return {W(threshold)}; }
@@ -143,8 +176,11 @@ struct RotatedRule {
     __device__ __forceinline__ void hold(const Entry& mine) { own[threadIdx.x] = mine.box; }
   };
 
-  __device__ __forceinline__ Entry entry(const Input* input, int64_t label) const {
-    return {turned(*input), label};
+  __device__ __forceinline__ bool has_labels(const Nms& p) const { return p.classes; }
+
+  __device__ __forceinline__ Entry entry(const Nms& p, int64_t image, int index) const {
+    const int64_t place = image * p.count + index, label = p.classes ? p.classes[place] : 0;
+    return {turned(static_cast<const RotatedBox<W>*>(p.boxes)[place]), label};
   }
 
   template <bool kOneIsEnough>

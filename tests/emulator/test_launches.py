@@ -1,4 +1,4 @@
-"""How many kernels IoU, NMS and `propose` launch, torch's own fills and copies included."""
+"""How many kernels IoU, NMS and the fixed-shape stages launch, torch's own fills and copies included."""
 
 from unittest import mock
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from roiops import _box_iou, _box_iou_rotated, _nms, _nms_rotated, _propose
+from roiops import _box_iou, _box_iou_rotated, _nms, _nms_rotated, _propose, _select_detections
 from tests import emulator
 from tests.ops.helpers import assert_near, assert_same, in_a_row, normal, random_boxes
 from tests.ops.rotated_boxes import random_rotated
@@ -78,6 +78,17 @@ def test_padded_nms_with_a_score_threshold(images, count, expected):
     scores, classes = normal(images, count), (torch.arange(count) % 80).repeat(images, 1)
     assert 2000 < (scores > 2.6).sum() * 672_000 / scores.numel() < 5000
     assert launches(_nms._padded, boxes, scores, 0.5, 3000, classes, 2.6) == (expected, ["fill_"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "expected"),
+    [((1, 8400, 80), torch.float16, 8), ((4, 300, 90), torch.float32, 7), ((2, 50, 3), torch.float64, 5)],
+)
+def test_select_detections(shape, dtype, expected):
+    images, rows, columns = shape
+    boxes = random_boxes(images * rows, dtype=dtype).view(images, rows, 4)
+    scores = normal(images, 4 + columns, rows, dtype=dtype)[:, 4:].mT
+    assert launches(_select_detections._select, boxes, scores, 0.5, 2.6, 300) == (expected, [])
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,9 @@ def _registered_calls():
 # Arguments for each op in `torch.ops.roiops`: what the public functions pass on, forward and backward.
 SAMPLES = _registered_calls()
 each_registered_op = pytest.mark.parametrize("name", SAMPLES)
-each_fixed_shape_stage = pytest.mark.parametrize("name", ["padded_nms", "propose", "match_boxes"])
+each_fixed_shape_stage = pytest.mark.parametrize(
+    "name", ["padded_nms", "propose", "match_boxes", "select_detections"]
+)
 
 
 def large_sample(name, seed=0):
@@ -84,6 +86,8 @@ def large_sample(name, seed=0):
     boxes, scores = random_boxes(27_000, 300 + 200 * seed, seed=seed), normal(3, 9000, seed=seed)
     if name == "padded_nms":
         return boxes.view(3, -1, 4), scores, 0.3, 3000, scores.flip(1).sign().long(), -0.5
+    if name == "select_detections":
+        return boxes[:9000].view(3, -1, 4), scores.view(3, -1, 3), 0.3, -0.5, 3000
     if name == "propose":
         deltas, sizes = normal(3, 9000, 4, seed=seed) / 4, torch.tensor([[300, 400], [90, 80], [500, 200]])
         return boxes[:9000], scores, deltas, sizes + seed, 2000, 1500, 0.5, 1.0, [6000, 2500, 500]

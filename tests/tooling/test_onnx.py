@@ -158,6 +158,24 @@ def test_each_image_of_a_batch_gets_its_own_row():
     assert_same(export_function(stage, *arguments, opset=20)(*arguments), stage(*arguments))
 
 
+def test_select_detections_keeps_its_contract_at_every_size():
+    def stage(boxes, scores):
+        return [
+            *roiops.select_detections(boxes, scores, 0.3, 0.0, 8),
+            *roiops.select_detections(boxes[:, :, 0].half(), scores.double(), 0.1, None, 30),
+        ]
+
+    def drawn(rows, columns, seed=0):
+        boxes = random_boxes(2 * rows * columns, field=20, seed=seed).round().view(2, rows, columns, 4)
+        return spoiled(boxes, seed), special_scores(2, rows, columns, seed=seed)
+
+    free = {1: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}
+    exported = export_function(stage, *drawn(9, 3), dynamic_shapes=((free, free),))
+    none_pass = (drawn(4, 2)[0], torch.zeros(2, 4, 2))
+    for arguments in [drawn(9, 3), drawn(40, 7, 1), drawn(1, 1, 2), drawn(0, 3), none_pass]:
+        assert_same(exported(*arguments), stage(*arguments))
+
+
 def test_a_fixed_shape_stage_refuses_a_dynamic_batch():
     def suppress_each(boxes):
         return roiops.padded_nms(boxes, boxes[..., 0], 0.5, 3)
