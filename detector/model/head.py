@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from detector.model.losses import head_loss, iou_loss
-from detector.model.selection import likely_classes
 from detector.model.targets import Examples
 from roiops import decode_boxes, encode_boxes
 
@@ -53,14 +52,9 @@ class Head(nn.Module):
         return decode_boxes(deltas.gather(1, best)[:, 0], regions, DELTA_WEIGHTS)
 
     @staticmethod
-    def decode(
-        regions: Tensor, probabilities: Tensor, deltas: Tensor, min_score: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Boxes `[R, C, 4]`, labels and scores `[R, C]` of the classes that may score above `min_score`."""
-        scores = probabilities[:, 1:]
-        classes = likely_classes(scores, min_score)
-        deltas = deltas.gather(1, classes[..., None].expand(-1, -1, 4))
-        return decode_boxes(deltas, regions, DELTA_WEIGHTS), classes + 1, scores.gather(1, classes)
+    def decode(regions: Tensor, deltas: Tensor) -> Tensor:
+        """Each RoI's box for each class of object, `[R, K, 4]`."""
+        return decode_boxes(deltas, regions, DELTA_WEIGHTS)
 
 
 def linear_layer(inputs: int, outputs: int, rank: int | None = None) -> nn.Module:

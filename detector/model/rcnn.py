@@ -17,7 +17,7 @@ from detector.model.checks import (
 from detector.model.config import ModelConfig
 from detector.model.head import Head, pooled_regions
 from detector.model.rpn import RegionProposalNetwork
-from detector.model.selection import MIN_SIDE, PaddedDetections, clip_boxes, has_area, select_detections
+from detector.model.selection import MIN_SIDE, PaddedDetections, best_detections, clip_boxes, has_area
 from detector.model.targets import Target, anchor_examples, jittered, roi_examples
 from detector.model.transforms import (
     batch_boxes,
@@ -130,17 +130,9 @@ class RCNN(nn.Module):
                 refined = self.head.refine(self._regions(rois), logits, deltas)
                 rois = clip_boxes(refined.reshape(images, -1, 4), sizes).flatten(0, 1)
         chances = torch.stack(passes).mean(dim=0) if config.mean_scores else passes[-1]
-        boxes, labels, scores = self.head.decode(self._regions(rois), chances, deltas, config.score_threshold)
-        return select_detections(
-            boxes.reshape(images, -1, 4),
-            labels.reshape(images, -1),
-            scores.masked_fill(unused, -math.inf).reshape(images, -1),
-            sizes,
-            config.score_threshold,
-            config.detection_nms,
-            config.max_detections,
-            config.voting_iou,
-        )
+        boxes = self.head.decode(self._regions(rois), deltas).reshape(images, rows, -1, 4)
+        scores = chances[:, 1:].masked_fill(unused, -math.inf).reshape(images, rows, -1)
+        return best_detections(boxes, scores, sizes, config)
 
     def _with_context(self, rois: Tensor) -> Tensor:
         """The boxes that are pooled. With a margin, the head sees an edge that lies just outside its RoI."""

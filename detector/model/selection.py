@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from roiops import box_iou, padded_nms
+from detector.model.config import ModelConfig
+from roiops import box_iou, select_detections
 
 MIN_SIDE = 1.0
 VOTED = 100  # the best detections of an image that are voted on, so that a crowd takes bounded memory
@@ -36,52 +37,39 @@ def clip_boxes(boxes: Tensor, sizes: Tensor) -> Tensor:
 
 def has_area(boxes: Tensor) -> Tensor:
     """Which of `[..., 4]` boxes are at least a pixel wide and high."""
-    return (boxes[..., 2:] - boxes[..., :2] >= MIN_SIDE).all(dim=-1)
+    return (boxes[..., 2] - boxes[..., 0] >= MIN_SIDE) & (boxes[..., 3] - boxes[..., 1] >= MIN_SIDE)
 
 
-def likely_classes(scores: Tensor, min_score: float) -> Tensor:
-    """Rising indices `[R, C]` into probabilities `[R, K]` that include all those above `min_score`.
-
-    A row sums to at most 1, so no more than `1 / min_score` of it can pass, however many classes there are.
-    """
-    rois, classes = scores.shape
-    if min_score * (classes - 1) <= 1:
-        return torch.arange(classes, device=scores.device).expand(rois, classes)
-    return scores.topk(math.ceil(1 / min_score), sorted=False).indices.sort().values
-
-
-def select_detections(
-    boxes: Tensor,
-    labels: Tensor,
-    scores: Tensor,
-    sizes: Tensor,
-    min_score: float,
-    iou_threshold: float,
-    limit: int,
-    voting_iou: float | None = None,
-) -> PaddedDetections:
-    """Per-class NMS over `boxes` `[B, N, 4]` with `labels` and `scores` `[B, N]`, in images of `sizes`.
-
-    With `voting_iou`, a kept box becomes the mean, weighted by score, of those of its class that overlap it
-    by that much (arXiv 1505.01749).
-    """
-    boxes = clip_boxes(boxes, sizes)
-    scores = scores.masked_fill(~has_area(boxes), -math.inf)
-    keep, counts = padded_nms(boxes, scores, iou_threshold, limit, labels, min_score)
-    padding, rows = keep < 0, keep.clamp(min=0)
-    kept, classes = boxes.gather(1, rows[..., None].expand(-1, -1, 4)), labels.gather(1, rows)
-    if voting_iou is not None:
-        best = kept[:, :VOTED]
-        voters = (box_iou(best, boxes) >= voting_iou) & (classes[:, :VOTED, None] == labels[:, None])
-        votes = voters * scores.clamp(min=0)[:, None]
-        # Not a matrix product, which autocast and TF32 would round coarsely.
-        sums = torch.stack([(votes * side[:, None]).sum(dim=2) for side in boxes.unbind(dim=2)], dim=2)
-        means = sums / votes.sum(dim=2, keepdim=True).clamp(min=1e-30)
-        means = clip_boxes(means, sizes)
-        kept = means if limit <= VOTED else torch.cat([means, kept[:, VOTED:]], dim=1)
-    return PaddedDetections(
-        kept.masked_fill(padding[..., None], 0),
-        classes.masked_fill(padding, 0),
-        scores.gather(1, rows).masked_fill(padding, 0),
-        counts,
+def best_detections(boxes: Tensor, scores: Tensor, sizes: Tensor, config: ModelConfig) -> PaddedDetections:
+    """Per-class NMS over `boxes` `[B, R, K, 4]` with probabilities `[B, R, K]`, in images of `sizes`."""
+    boxes = clip_boxes(boxes, sizes[:, None])
+    too_small, least = ~has_area(boxes), config.score_threshold
+    kept, kept_scores, columns, counts = select_detections(
+        boxes, scores.masked_fill(too_small, -math.inf), config.detection_nms, least, config.max_detections
     )
+    padding = torch.arange(config.max_detections, device=counts.device) >= counts[:, None]
+    if config.voting_iou is not None:
+        weights = _vote_weights(scores, least).masked_fill(too_small, 0)
+        means = _voted(kept[:, :VOTED], columns[:, :VOTED], boxes, weights, config.voting_iou)
+        means = clip_boxes(means, sizes).masked_fill(padding[:, :VOTED, None], 0)
+        kept = means if config.max_detections <= VOTED else torch.cat([means, kept[:, VOTED:]], dim=1)
+    return PaddedDetections(kept, (columns + 1).masked_fill(padding, 0), kept_scores, counts)
+
+
+def _vote_weights(scores: Tensor, least: float) -> Tensor:
+    """A RoI votes by its scores, for as many of its likeliest classes as could all score above `least`."""
+    if least * (scores.shape[2] - 1) > 1:
+        last = scores.topk(math.ceil(1 / least), sorted=False).values.amin(dim=2, keepdim=True)
+        scores = scores.masked_fill(scores < last, 0)
+    return scores.clamp(min=0)
+
+
+def _voted(kept: Tensor, columns: Tensor, boxes: Tensor, weights: Tensor, least_iou: float) -> Tensor:
+    """For each kept box, the weighted mean of those of its class that are near it (arXiv 1505.01749)."""
+    of_class = columns[:, :, None].expand(-1, -1, boxes.shape[1])
+    rivals = boxes.transpose(1, 2).gather(1, of_class[..., None].expand(-1, -1, -1, 4))
+    near = box_iou(kept[:, :, None], rivals)[:, :, 0] >= least_iou
+    votes = near * weights.transpose(1, 2).gather(1, of_class)
+    # Not a matrix product, which autocast and TF32 would round coarsely.
+    sums = torch.stack([(votes * side).sum(dim=2) for side in rivals.unbind(dim=3)], dim=2)
+    return sums / votes.sum(dim=2, keepdim=True).clamp(min=1e-30)

@@ -9,10 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from detector import PaddedDetector
-from detector.model.head import DELTA_WEIGHTS, Head
 from detector.model.rcnn import build_model
-from detector.model.selection import PaddedDetections, likely_classes
-from roiops import decode_boxes
+from detector.model.selection import PaddedDetections, best_detections
+from tests.ops.helpers import allocations, normal, random_boxes
 
 SHAPES = [(2, 100, 4), (2, 100), (2, 100), (2,)]
 
@@ -69,20 +68,14 @@ def test_padded_proposals_never_become_detections(model):
     assert found.boxes.max() < 32
 
 
-@pytest.mark.parametrize(("min_score", "columns"), [(0.0, 1203), (0.01, 100), (0.05, 20), (0.3, 4), (1.0, 1)])
-def test_only_as_many_classes_are_decoded_as_can_pass(min_score, columns):
-    torch.manual_seed(0)
-    logits = torch.randn(40, 1204) * torch.linspace(0, 9, 40)[:, None]
-    logits[0, -columns:][1:] = 50  # as many equal scores as can be above the threshold
-    regions, deltas = torch.tensor([[0.0, 0, 9, 9]]).expand(40, 4), torch.randn(40, 1203, 4)
-    boxes, labels, scores = Head.decode(regions, logits.softmax(dim=1), deltas, min_score)
-    assert scores.shape == (40, columns)
-    every = logits.softmax(dim=1)[:, 1:]
-    ours, all_passing = scores > min_score, every > min_score
-    assert torch.equal(scores[ours], every[all_passing])
-    assert torch.equal(labels[ours], all_passing.nonzero()[:, 1] + 1)
-    assert torch.equal(boxes[ours], decode_boxes(deltas, regions, DELTA_WEIGHTS)[all_passing])
-    assert likely_classes(every[:, :1], min_score).tolist() == [[0]] * 40
+@pytest.mark.parametrize("least", [0.0, 0.01])
+def test_a_thousand_classes_take_no_block_larger_than_their_boxes(model, least):
+    boxes, scores = random_boxes(40 * 1203).view(1, 40, 1203, 4), (3 * normal(1, 40, 1203)).softmax(dim=2)
+    config = replace(model.config, score_threshold=least, voting_iou=0.7)
+    with allocations() as sizes:
+        found = best_detections(boxes, scores, torch.tensor([[140, 140]]), config)
+    assert max(sizes) <= boxes.nbytes
+    assert found.counts == 100 and found.labels[0, 0] == scores.argmax() % 1203 + 1
 
 
 def test_mistakes_are_named(padded):
@@ -146,7 +139,7 @@ def test_the_shapes_are_static_and_nothing_leaves_the_device(padded):
         with OnTheDevice(device) as seen:
             found = torch.func.functional_call(padded, state, given)
     assert [tuple(values.shape) for values in found] == SHAPES
-    assert torch.ops.roiops.padded_nms in seen.ops
+    assert torch.ops.roiops.select_detections in seen.ops
     assert torch.ops.aten.lift_fresh not in seen.ops
 
 

@@ -13,7 +13,7 @@ from detector import detect
 from detector.data import Dataset, Sample
 from detector.model.config import ModelConfig
 from detector.model.inputs import InputConfig
-from detector.model.selection import select_detections
+from detector.model.selection import best_detections
 from detector.predict import tiles
 from detector.predict.draw import draw_detections
 from detector.predict.inference import examine
@@ -128,10 +128,8 @@ def test_no_limit_cuts_a_crowd(model, monkeypatch, proposals, objectness):
     """Every anchor is an object here, and none overlaps another."""
 
     def believe(self, features, sizes, proposals, counts):
-        scores = torch.full(proposals.shape[:2], 0.9)
-        return select_detections(
-            proposals, scores.ceil().long(), scores, sizes, 0, 0.4, self.config.max_detections
-        )
+        scores = torch.full((*proposals.shape[:2], 1), 0.9)
+        return best_detections(proposals[:, :, None], scores, sizes, self.config)
 
     limits = {"test_proposals": (200, proposals), "max_detections": 20}
     sizes = {"anchor_sizes": (12.0,), "aspect_ratios": (1.0,), "min_size": 640, "max_size": 640}

@@ -10,7 +10,7 @@ from detector import FasterRCNN, ModelConfig, PaddedDetector
 from detector.data import read_training_data
 from detector.model.config import DEFAULT_MODEL
 from detector.model.losses import iou_loss
-from detector.model.selection import select_detections
+from detector.model.selection import best_detections
 from detector.model.targets import anchor_examples, jittered
 from detector.model.trunk import Trunk
 from detector.training.recipe import make_recipe
@@ -80,10 +80,20 @@ def test_each_pass_moves_the_box_of_the_one_before(passes):
 
 @pytest.mark.parametrize("limit", [4, 150])
 def test_near_boxes_of_the_same_class_vote_by_their_scores(limit):
-    boxes = torch.tensor([[[0.0, 0, right, 10] for right in (100, 80, 60, 90)]])
-    labels, scores = torch.tensor([[1, 1, 1, 2]]), torch.tensor([[0.9, 0.3, 0.8, 0.5]])
-    found = select_detections(boxes, labels, scores, torch.tensor([[10, 100]]), 0.01, 0.5, limit, 0.7)
+    boxes = torch.tensor([[[[0.0, 0, right, 10]] * 2 for right in (100, 80, 60, 90)]])
+    scores = torch.tensor([[[0.9, 0], [0.3, 0], [0.8, 0], [0, 0.5]]])
+    config = replace(CONFIG, detection_nms=0.5, max_detections=limit, voting_iou=0.7)
+    found = best_detections(boxes, scores, torch.tensor([[10, 100]]), config)
     assert found.boxes[0, :, 2].tolist() == pytest.approx([95, 90] + [0] * (limit - 2))
+
+
+@pytest.mark.parametrize(("least", "right"), [(0.3, 98), (0.5, 100)])
+def test_a_roi_votes_for_as_many_classes_as_could_pass(least, right):
+    boxes = torch.tensor([[[[0.0, 0, right, 10]] * 4 for right in (100, 80)]])
+    scores = torch.tensor([[[0.9, 0, 0, 0], [0.1, 0.2, 0.2, 0.2]]])
+    config = replace(CONFIG, score_threshold=least, voting_iou=0.7)
+    found = best_detections(boxes, scores, torch.tensor([[10, 100]]), config)
+    assert found.boxes[0, 0, 2] == pytest.approx(right)
 
 
 def test_only_large_objects_get_the_deeper_trunk(scenes):

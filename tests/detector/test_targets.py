@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from detector.model.sampling import sample_labels
-from detector.model.selection import select_detections
+from detector.model.selection import best_detections
 from detector.model.targets import anchor_examples, label_matches, roi_examples
 
 
@@ -76,10 +76,11 @@ def test_proposals_are_ranked_clipped_and_thinned(model):
         torch.testing.assert_close(boxes[:count], expected[:limit])
 
 
-def test_detections_are_thinned_within_each_class():
-    boxes = strips((0, 10), (1, 10), (95, 120), (100, 120)).repeat_interleave(2, dim=0)[None]
-    labels, scores = torch.tensor([[1, 2] * 4]), torch.tensor([[0.5, 0.125, 0.375, 0.25, 0.01, 0.75, 1, 1]])
-    (found,) = select_detections(boxes, labels, scores, torch.tensor([[10, 100]]), 0.05, 0.3, 100).unpadded()
+def test_detections_are_thinned_within_each_class(model):
+    boxes = strips((0, 10), (1, 10), (95, 120), (100, 120))[None, :, None].expand(1, 4, 2, 4)
+    scores = torch.tensor([[[0.5, 0.125], [0.375, 0.25], [0.01, 0.75], [1, 1]]])
+    config = replace(model.config, score_threshold=0.05, detection_nms=0.3, voting_iou=None)
+    (found,) = best_detections(boxes, scores, torch.tensor([[10, 100]]), config).unpadded()
     assert found["labels"].tolist() == [2, 1, 2]
     assert found["scores"].tolist() == [0.75, 0.5, 0.25]
     assert torch.equal(found["boxes"], strips((95, 100), (0, 10), (1, 10)))
