@@ -45,6 +45,7 @@ def test_no_kernel_uses_the_stack_or_spills(kernels):
 def test_kernel_names_hold_op_and_direction(kernels):
     ops = (
         "pooling|(ps_)?roi_(pool|align)|(soft_)?nms|propose|(match|encode|decode)_boxes|grid_anchors|box_iou"
+        "|select_detections"
     )
     assert [
         name for name, *_ in kernels if not re.search(rf"\d({ops})(_rotated)?_(forward|backward)", name)

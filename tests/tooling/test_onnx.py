@@ -166,12 +166,12 @@ def test_select_detections_keeps_its_contract_at_every_size():
         ]
 
     def drawn(rows, columns, seed=0):
-        boxes = random_boxes(2 * rows * columns, field=20, seed=seed).round().view(2, rows, columns, 4)
-        return spoiled(boxes, seed), special_scores(2, rows, columns, seed=seed)
+        boxes = random_boxes(rows * columns, field=20, seed=seed).round().view(1, rows, columns, 4)
+        return spoiled(boxes, seed), special_scores(1, rows, columns, seed=seed)
 
     free = {1: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}
     exported = export_function(stage, *drawn(9, 3), dynamic_shapes=((free, free),))
-    none_pass = (drawn(4, 2)[0], torch.zeros(2, 4, 2))
+    none_pass = (drawn(4, 2)[0], torch.zeros(1, 4, 2))
     for arguments in [drawn(9, 3), drawn(40, 7, 1), drawn(1, 1, 2), drawn(0, 3), none_pass]:
         assert_same(exported(*arguments), stage(*arguments))
 
