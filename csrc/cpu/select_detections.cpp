@@ -103,7 +103,13 @@ void select_for(const SelectDetections& p, int64_t image, int threads) {
     append_in_order(take_best(left, wanted), kept);
     suppress(p, image, kept, threads);
   }
-  for (size_t i = 0; i < most; ++i) write_detection(p, image, i, i < kept.size() ? kept[i] : -1);
+  for (size_t i = 0; i < kept.size(); ++i) write_detection(p, image, i, kept[i]);
+  const auto pad = [&](void* out, size_t bytes) {
+    memset(static_cast<char*>(out) + (image * most + kept.size()) * bytes, 0, (most - kept.size()) * bytes);
+  };
+  pad(p.out_boxes, 4 * bytes_of(p.box_dtype));
+  pad(p.out_scores, bytes_of(p.score_dtype));
+  pad(p.out_labels, sizeof(int64_t));
   p.out_counts[image] = kept.size();
 }
 
