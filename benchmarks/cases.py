@@ -8,7 +8,18 @@ from functools import partial
 
 import torch
 
-from benchmarks import boxes, crowds, frameworks, masks, pooling, pooling_variants, rotated, soft_nms, stages
+from benchmarks import (
+    boxes,
+    crowds,
+    frameworks,
+    masks,
+    pooling,
+    pooling_variants,
+    rotated,
+    select_detections,
+    soft_nms,
+    stages,
+)
 from benchmarks.work import ATOMIC, FEWER_BOXES, FILL, FLOOR, ONE_THREAD, OPENVINO, TORCHVISION, WITHOUT, Case
 
 _OPS = ("roi_pool", "roi_align")
@@ -124,13 +135,6 @@ def _cuda() -> list[Case]:
         *_cuda_pyramid("roi_pool", "forward", 3),
         *_cuda_pyramid("roi_pool", "forward+backward", 3),
         Case("nms", "12,000 boxes", partial(boxes.nms, None), {TORCHVISION: 8}, headline=True),
-        Case(
-            "padded_nms, thresholded",
-            "8400×80 scores, 3150 passing",
-            partial(stages.thresholded_nms, 8400, 80, 300),
-            {TORCHVISION: 1},
-            headline=True,
-        ),
         *_cuda_map("roi_pool", "forward", 3, floor=2),
         *_cuda_map("roi_pool", "forward+backward", 1.5),
         *_cuda_map("roi_align", "forward", 3, floor=2),
@@ -173,6 +177,7 @@ def cases(device: str) -> list[Case]:
         *pooling_variants.cases(device),
         *rotated.cases(device),
         *soft_nms.cases(device),
+        *select_detections.cases(device),
         *masks.cases(device),
         *frameworks.cases(device),
     ]

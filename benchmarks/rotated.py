@@ -89,7 +89,7 @@ def iou(rows: int, columns: int, heaped: bool, _: Proposals, device: str) -> Wor
 def cases(device: str) -> list[Case]:
     cpu = device == "cpu"
     beside_openvino = [
-        Case("nms_rotated", "10,000 boxes", partial(nms, 10_000), {OPENVINO: 20}),
+        Case("nms_rotated", "10,000 boxes", partial(nms, 10_000), {OPENVINO: 20}, headline=True),
         Case("nms_rotated, few boxes", "20 boxes", partial(nms, 20), {OPENVINO: 1}),
     ]
     many, limits = (100_000, {FEWER_BOXES: 16.0}) if cpu else (10_000, {})
@@ -100,7 +100,11 @@ def cases(device: str) -> list[Case]:
             for name, aspect in (("equal density", 2.5), ("thin boxes", 1000))
         ),
         Case(
-            "box_iou_rotated", "200×10,000", partial(iou, 200, 10_000, False), {TORCHVISION: 30 if cpu else 3}
+            "box_iou_rotated",
+            "200×10,000",
+            partial(iou, 200, 10_000, False),
+            {TORCHVISION: 30 if cpu else 3},
+            headline=True,
         ),
         Case("box_iou_rotated, all overlap", "200×1000", partial(iou, 200, 1000, True), {TORCHVISION: 1}),
         Case("box_iou_rotated, few boxes", "5×20", partial(iou, 5, 20, False), {TORCHVISION: 1}),

@@ -111,28 +111,3 @@ def padded_nms(images: int, classes: int, max_output: int, data: Proposals, devi
         lambda: [each_image(image) for image in range(images)],
     )
     return Work(sides, [boxes, scores, idxs], _same_kept)
-
-
-def thresholded_nms(anchors: int, classes: int, max_output: int, data: Proposals, device: str) -> Work:
-    """A one-stage detector's last step: each box has a score for each class, and few of them pass.
-
-    torchvision's side filters first, which waits for the device. Ours pays for a copy of each box per class.
-    """
-    boxes, order, threshold = quartered(data.boxes[:anchors]), ranks(data.scores[:anchors]), 0.25
-    scores = threshold * torch.rand(len(boxes), classes, generator=seeded())
-    (passing,) = torch.where(order < len(boxes) * 3 // 8)
-    cells = (boxes[passing, :2] + boxes[passing, 2:]).long() // 200  # neighbours share a class
-    scores[passing, (cells[:, 0] + 8 * cells[:, 1]) % classes] = 1 - order[passing] / len(boxes)
-    boxes, scores = boxes.to(device), scores.to(device)
-    idxs = torch.arange(classes, device=device).repeat(1, len(boxes))
-
-    def ours() -> tuple[Tensor, Tensor]:
-        candidates = boxes[:, None].expand(-1, classes, -1).reshape(1, -1, 4)
-        return roiops.padded_nms(candidates, scores.view(1, -1), 0.5, max_output, idxs, threshold)
-
-    def theirs() -> list[Tensor]:
-        rows, columns = torch.where(scores > threshold)
-        kept = torchvision.ops.batched_nms(boxes[rows], scores[rows, columns], columns, 0.5)[:max_output]
-        return [rows[kept] * classes + columns[kept]]
-
-    return Work(pair(ours, theirs), [boxes, scores], _same_kept)

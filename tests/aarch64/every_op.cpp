@@ -15,6 +15,7 @@
 #include "common/roi_align.h"
 #include "common/roi_align_rotated.h"
 #include "common/roi_pool.h"
+#include "common/select_detections.h"
 #include "common/soft_nms.h"
 #include "results.h"
 
@@ -296,6 +297,33 @@ void coding(const Run& run) {
   run.add("decode_boxes", out, kLibraryError<W>);
 }
 
+// The scores lie in rows with a gap after each, and then the same memory is read as columns.
+template <class T>
+void select_detections(const Run& run, int64_t rows, int64_t columns, int64_t most) {
+  constexpr int64_t kImages = 2;
+  const auto in = boxes<Work<T>>(kImages * rows, 8 * sqrt(rows), 40, 2000);
+  const auto scores = values<T>(kImages * rows * (columns + 1), 100);
+  auto out = unwritten<Work<T>>(kImages * most * 4);
+  auto out_scores = unwritten<T>(kImages * most);
+  auto labels = unwritten<int64_t>(kImages * most), counts = unwritten<int64_t>(kImages);
+  SelectDetections p{};
+  p.box_dtype = std::is_same_v<T, double> ? DType::kFloat64 : DType::kFloat32, p.score_dtype = run.dtype;
+  p.boxes = in.data(), p.scores = scores.data(), p.images = kImages, p.rows = rows, p.columns = columns;
+  p.box_strides[0] = 4 * rows, p.box_strides[1] = 4, p.box_strides[3] = 1;
+  p.iou_threshold = 0.3, p.score_threshold = 1.5, p.max_output = most;
+  p.out_boxes = out.data(), p.out_scores = out_scores.data();
+  p.out_labels = labels.data(), p.out_counts = counts.data();
+  for (bool transposed : {false, true}) {
+    p.score_strides[0] = rows * (columns + 1);
+    p.score_strides[1] = transposed ? 1 : columns + 1, p.score_strides[2] = transposed ? rows : 1;
+    cpu::select_detections(p, run.threads);
+    run.add("select_detections boxes", out);
+    run.add("select_detections scores", out_scores);
+    run.add("select_detections labels", labels);
+    run.add("select_detections counts", counts);
+  }
+}
+
 template <class T>
 void pasting(const Run& run) {
   constexpr int kCount = 50, kSide = 7, kHeight = 61, kWidth = 83;
@@ -326,6 +354,7 @@ void every_op(const Run& run) {
     }
   }
   pasting<T>(run);
+  for (int64_t columns : {1, 7, 90}) select_detections<T>(run, 1501, columns, 300);
   if constexpr (std::is_floating_point_v<T>) {  // the other ops see only the working precision
     for (int64_t count : {1, 7, 131, 3001}) {
       for (double threshold : {0.0, 0.5, 1.0}) nms<T>(run, 1, count, threshold, 1, count);
