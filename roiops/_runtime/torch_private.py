@@ -49,6 +49,19 @@ def dispatcher_is_idle() -> bool:
     )
 
 
+_frame_compiler = _find("torch._C._dynamo.eval_frame:get_eval_frame_callback", lambda: None)
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode autograd is at work, or torch.compile between two of its graphs."""
+    return transforms_active() or getattr(forward_ad, "_current_level", 0) >= 0 or bool(_frame_compiler())
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    everywhere = getattr(torch.nn.modules.module, "_global_forward_hooks", True)
+    return bool(everywhere or getattr(module, "_forward_hooks", True))
+
+
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """After a graph break, torch.compile would otherwise compile a kernel's own Python.
 

@@ -8,9 +8,11 @@ from contextlib import ExitStack
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from roiops._adapters.torchvision import serving
+from roiops._adapters.torchvision import detours, serving, tensors
 from roiops._box_iou import box_iou
 from roiops._nms import batched_nms, nms
 from roiops._ps_roi import ps_roi_align, ps_roi_pool
@@ -20,6 +22,7 @@ from roiops._roi_pool import roi_pool
 from roiops._runtime import checks
 
 _originals: dict[str, Callable[..., Any]] = {}
+_patched: dict[str, Callable[..., Any]] = {}
 
 # Each of these has the parameters of torchvision's function. None means "not ours".
 
@@ -33,6 +36,10 @@ def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: flo
     if not (
         serving.plain(boxes, scores, idxs) and iou_threshold >= 0 and boxes.dim() == 2 and idxs.dim() == 1
     ):
+        return None
+    from torchvision.ops import boxes as theirs
+
+    if theirs.nms is not _patched["ops.boxes:nms"]:  # torchvision would call the user's own
         return None
     if idxs.device != boxes.device:
         checks.require_storage(idxs)
@@ -74,6 +81,17 @@ def _ps_roi_align(
     return ps_roi_align(input, boxes, output_size, spatial_scale, sampling_ratio)
 
 
+def _numbered(boxes: Any, features: Tensor) -> Any:
+    """A long list of boxes as RoIs, in three ops. The pooling ops would take one for each image."""
+    long = serving.eager() and isinstance(boxes, list) and 2 < len(boxes) <= len(features)
+    if not (long and tensors.are_boxes(*boxes) and tensors.together(features, *boxes)):
+        return boxes
+    for each in boxes:
+        checks.require_storage(each)
+    images = np.repeat(np.arange(len(boxes)), [len(each) for each in boxes])[:, None]
+    return torch.cat([tensors.upload(images, features.device, torch.float32), torch.cat(boxes)], dim=1)
+
+
 def _multiscale_roi_align(
     x_filtered: list[Tensor], boxes: Any, output_size: Any, sampling_ratio: int, scales: Any, mapper: Any
 ) -> Tensor | None:
@@ -82,8 +100,18 @@ def _multiscale_roi_align(
         return None
     if not serving.pooling(x_filtered[0], boxes, output_size, scales[0], sampling_ratio):
         return None
+    # Maps past the mapper's last level get no RoIs, such as MobileNet's second one of stride 32.
+    used = mapper.k_max - mapper.k_min + 1
+    scales = [*scales[:used], *(2.0 ** -(40 + level) for level in range(used, len(scales)))]
     return pyramid_roi_align(
-        x_filtered, boxes, output_size, scales, sampling_ratio, False, mapper.s0, mapper.lvl0
+        x_filtered,
+        _numbered(boxes, x_filtered[0]),
+        output_size,
+        scales,
+        sampling_ratio,
+        False,
+        mapper.s0,
+        mapper.lvl0,
     )
 
 
@@ -129,22 +157,15 @@ def mismatch() -> str | None:
 
 @functools.cache
 def _detour(path: str, theirs: CodeType) -> CodeType:
-    """Code that leads to `call`. It will run with torchvision's globals and defaults, so it imports that.
-
-    It claims the place of `theirs` in the source, which `inspect`, and so TorchScript, then still read.
-    """
     names = ", ".join(serving.parameters(_FUNCTIONS[path]))
-    source = f"def {theirs.co_name}({names}): from {__name__} import call; return call({path!r}, {names})"
-    module = compile(source, theirs.co_filename, "exec")
-    code = next(constant for constant in module.co_consts if isinstance(constant, CodeType))
-    return code.replace(co_firstlineno=theirs.co_firstlineno)
+    return detours.in_place_of(theirs, names, f"from {__name__} import call; return call({path!r}, {names})")
 
 
 def switch_on(changes: ExitStack) -> None:
+    from roiops._adapters.torchvision import detection
+
     for path in _FUNCTIONS:
-        function = _find(path)
-        original = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
-        _originals[path] = functools.update_wrapper(original, function)
-        del original.__dict__["__wrapped__"]
-        changes.callback(setattr, function, "__code__", function.__code__)
-        function.__code__ = _detour(path, function.__code__)
+        function = _patched[path] = _find(path)
+        _originals[path] = detours.copy_of(function)
+        detours.swap(function, _detour(path, function.__code__), changes)
+    detection.switch_on(changes)

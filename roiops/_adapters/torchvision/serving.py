@@ -63,6 +63,11 @@ def plain(*values: Any) -> bool:
     )
 
 
+def eager() -> bool:
+    """Whether this runs op by op: not compiled, traced or exported, nor transformed by torch.func."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_private.is_transformed())
+
+
 def within_limits(size: Sequence[Any], scale: float, sampling_ratio: int = 0) -> bool:
     return (
         len(size) == 2
@@ -89,7 +94,8 @@ def pyramid(levels: list[Tensor], scales: list[float] | None, mapper: Any) -> bo
         and mapper.eps == 1e-6
         and scales is not None
         and 1 <= len(levels) == len(scales) <= native.core.max_levels
-        and list(scales) == [2.0**-level for level in range(mapper.k_min, mapper.k_max + 1)]
+        and 1 <= (used := mapper.k_max - mapper.k_min + 1) <= len(scales)
+        and list(scales[:used]) == [2.0**-level for level in range(mapper.k_min, mapper.k_max + 1)]
         and plain(*levels)
         and all(level.dtype == levels[0].dtype and level.shape[:2] == levels[0].shape[:2] for level in levels)
     )

@@ -1,0 +1,69 @@
+"""The steps from a batch's scored boxes to those that are kept. None waits for the device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roiops._adapters.torchvision import tensors
+from roiops._adapters.torchvision.detection import stock
+from roiops._adapters.torchvision.tensors import Sizes, upload
+from roiops._nms import padded_nms
+
+DROPPED = -math.inf  # the score of a candidate that is out
+
+
+def is_usual(module: Any, score_threshold: Any, iou_threshold: Any, *counts: Any) -> bool:
+    """Whether these settings, and the box functions that torchvision's `module` calls, are the ones here."""
+    functions = ("clip_boxes_to_image", "remove_small_boxes", "batched_nms", "nms")
+    return (
+        tensors.are_numbers(score_threshold, iou_threshold)
+        and iou_threshold >= 0
+        and tensors.are_counts(*counts)
+        and stock.has(module.box_ops, *functions)
+        and stock.has(module.det_utils, "_topk_min")
+    )
+
+
+def best_of_each(scores: Sequence[Tensor], most: int) -> tuple[Tensor, Tensor, list[int]]:
+    """The best scores of each `[B, N]` level and their places in it, both joined, and how many each gave."""
+    values, places = zip(*(level.topk(min(most, level.shape[1])) for level in scores), strict=True)
+    return torch.cat(values, dim=1), torch.cat(places, dim=1), [each.shape[1] for each in places]
+
+
+def decoded(coder: Any, deltas: Tensor, anchors: Tensor) -> Tensor:
+    """`[B, N, 4]`, as both arguments are."""
+    return coder.decode_single(deltas.flatten(0, 1), anchors.flatten(0, 1)).view(deltas.shape)
+
+
+def clipped(boxes: Tensor, sizes: Sizes) -> Tensor:
+    """`boxes` is `[B, N, 4K]`."""
+    if boxes.requires_grad:  # between tensors, `clamp` would halve the gradient of a corner on the edge
+        edges = _edges(boxes, sizes)
+        return torch.where(boxes > edges, edges, boxes.clamp(min=0))
+    return boxes.clamp(min=0).clamp_(max=_edges(boxes, sizes))
+
+
+def _edges(boxes: Tensor, sizes: Sizes) -> Tensor:
+    rows = [[[width, height] * (boxes.shape[2] // 2)] for height, width in sizes]
+    return upload(rows, boxes.device, boxes.dtype)
+
+
+def are_large(boxes: Tensor, least: float) -> Tensor:
+    return torch.minimum(boxes[..., 2] - boxes[..., 0], boxes[..., 3] - boxes[..., 1]) >= least
+
+
+def survivors(
+    boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float, most: int
+) -> tuple[Tensor, Tensor]:
+    """The places that NMS keeps of `[B, N]` candidates, padded with 0, and each image's count."""
+    most, classes = min(int(most), scores.shape[1]), classes.expand_as(scores)
+    keep, counts = padded_nms(boxes.detach(), scores.detach(), iou_threshold, most, classes, DROPPED)
+    return keep.clamp_(min=0), counts
+
+
+def kept(counts: list[int], *padded: Tensor) -> list[list[Tensor]]:
+    """Each of `padded` as a list of its images' rows."""
+    return [[values[image, :count] for image, count in enumerate(counts)] for values in padded]

@@ -1,0 +1,65 @@
+"""Box coding. In half precision torchvision rounds at every step, so `BoxCoder` then keeps its own code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.models.detection import _utils as theirs
+
+from roiops._adapters.torchvision import tensors
+from roiops._adapters.torchvision.detection import stock
+from roiops._boxes import MAX_LOG_GROWTH, decode_boxes, encode_boxes
+
+
+def _weights(coder: Any) -> Any:
+    weights = coder.weights
+    usual = isinstance(weights, (list, tuple)) and len(weights) == 4 and tensors.are_numbers(*weights)
+    return tuple(map(float, weights)) if usual and all(1e-30 < each < 1e30 for each in weights) else None
+
+
+def _fit(values: Tensor, anchors: Tensor) -> bool:
+    return (
+        tensors.together(values, anchors)
+        and tensors.are_boxes(anchors)
+        and not tensors.needs_grad(anchors)
+        and values.dtype in tensors.FULL
+        and values.dim() == 2
+        and len(values) == len(anchors)
+    )
+
+
+def encode(self: Any, boxes: Tensor, anchors: Tensor) -> Tensor | None:
+    if not (_fit(boxes, anchors) and boxes.shape[1] == 4 and anchors.dtype in tensors.FULL):
+        return None
+    if tensors.needs_grad(boxes) or not stock.has(theirs, "encode_boxes") or not (weights := _weights(self)):
+        return None
+    return encode_boxes(boxes, anchors, weights)
+
+
+def _has_our_cap(coder: Any) -> bool:
+    return tensors.are_numbers(coder.bbox_xform_clip) and coder.bbox_xform_clip == MAX_LOG_GROWTH
+
+
+def decode(self: Any, deltas: Tensor, anchors: Tensor) -> Tensor | None:
+    if not (_fit(deltas, anchors) and deltas.shape[1] % 4 == 0 and _has_our_cap(self)):
+        return None
+    return decode_boxes(deltas, anchors.to(deltas.dtype), weights) if (weights := _weights(self)) else None
+
+
+def is_unweighted(coder: Any) -> bool:
+    """Whether it decodes as `propose` does."""
+    return _weights(coder) == (1, 1, 1, 1) and _has_our_cap(coder)
+
+
+def decode_distances(self: Any, distances: Tensor, anchors: Tensor) -> Tensor | None:
+    """FCOS's code is how far each side of a box is from its anchor's centre."""
+    if not (
+        tensors.together(distances, anchors)
+        and distances.shape == anchors.shape
+        and anchors.shape[-1:] == (4,)
+    ):
+        return None
+    low, high = anchors.to(distances.dtype).chunk(2, dim=-1)
+    centres, reach = (low + high) / 2, distances.unflatten(-1, (2, 2))
+    before, after = (reach * (high - low)[..., None, :] if self.normalize_by_size else reach).unbind(-2)
+    return torch.cat([centres - before, centres + after], dim=-1)

@@ -1,0 +1,141 @@
+"""From a head's outputs to detections, for a whole batch at once and with one wait for the device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.models import detection as models
+
+from roiops._adapters.torchvision import tensors
+from roiops._adapters.torchvision.detection import candidates, stock
+from roiops._adapters.torchvision.detection.candidates import DROPPED
+from roiops._adapters.torchvision.tensors import Sizes, pick, upload
+from roiops._select_detections import select_detections
+
+Found = tuple[Tensor, Tensor, Tensor, Tensor]  # padded boxes, scores and labels, and each image's count
+Records = list[dict[str, Tensor]]
+_LEAST_SIDE = 1e-2  # of an R-CNN's detection
+
+
+def _is_usual(self: Any, module: Any, *counts: Any) -> bool:
+    return candidates.is_usual(module, self.score_thresh, self.nms_thresh, self.detections_per_img, *counts)
+
+
+def _suppressed(self: Any, boxes: Tensor, scores: Tensor, labels: Tensor) -> Found:
+    """For `[B, N]` candidates. Unlike those of `select_detections`, the results carry a gradient."""
+    keep, counts = candidates.survivors(boxes, scores, labels, self.nms_thresh, self.detections_per_img)
+    return pick(boxes, keep), scores.gather(1, keep), labels.expand_as(scores).gather(1, keep), counts
+
+
+def _records(found: list[Tensor], counts: list[int]) -> Records:
+    images = zip(*candidates.kept(counts, *found), strict=True)
+    return [dict(zip(("boxes", "scores", "labels"), image, strict=True)) for image in images]
+
+
+def rcnn(self: Any, logits: Tensor, deltas: Tensor, proposals: list[Tensor], sizes: Sizes) -> Any:
+    if not (
+        tensors.together(logits, deltas, *proposals)
+        and _is_usual(self, models.roi_heads)
+        and stock.has(self.box_coder, "BoxCoder.decode", "BoxCoder.decode_single")
+        and tensors.are_sizes(sizes, len(proposals))
+        and logits.dim() == 2
+        and len(logits) == sum(counts := [len(each) for each in proposals]) > 0
+        and deltas.numel() == 4 * logits.numel()
+        and logits.shape[1] > 1
+    ):
+        return None
+    boxes = self.box_coder.decode(deltas, proposals).flatten(1)[:, 4:]  # class 0 is the background
+    scores, shape = logits.softmax(dim=1)[:, 1:], (len(counts), max(counts))
+    if min(counts) == max(counts):
+        boxes, scores = boxes.unflatten(0, shape), scores.unflatten(0, shape)
+    else:
+        index = upload(tensors.padded_rows(counts), logits.device)
+        boxes, scores = boxes[index], scores[index].masked_fill_(index[..., None] < 0, DROPPED)
+    boxes = candidates.clipped(boxes, sizes).unflatten(2, (-1, 4))
+    scores = torch.where(
+        candidates.are_large(boxes, _LEAST_SIDE) & (scores > self.score_thresh), scores, DROPPED
+    )
+    if tensors.needs_grad(boxes, scores):
+        columns = torch.arange(scores.shape[2], device=scores.device).repeat(shape[1])
+        found = _suppressed(self, boxes.flatten(1, 2), scores.flatten(1), columns)
+    else:
+        most = min(int(self.detections_per_img), scores[0].numel())
+        found = select_detections(boxes, scores, self.nms_thresh, DROPPED, most)
+    return tuple(candidates.kept(found[3].tolist(), found[0], found[1], found[2] + 1))
+
+
+def _dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, fcos: bool) -> Records | None:
+    """A level's best k pairs of anchor and class lie among its best k anchors, so only those are scored."""
+    logits, deltas = outputs["cls_logits"], outputs["bbox_regression"]
+    centred = outputs["bbox_ctrness"] if fcos else []
+    if not (
+        _is_usual(self, models.fcos if fcos else models.retinanet, self.topk_candidates)
+        and tensors.together(*logits, *deltas, *centred, *(level for image in anchors for level in image))
+        and tensors.are_sizes(sizes, len(anchors))
+        and all(level.dim() == 3 and level.numel() and len(level) == len(anchors) for level in logits)
+        and len({level.shape[2] for level in logits}) == 1
+    ):
+        return None
+    batch, classes, levels = len(anchors), logits[0].shape[2], [level.shape[1] for level in logits]
+    shapes = [[level.shape for level in each] for each in (deltas, centred, *anchors)]
+    needed = [[(batch, n, 4) for n in levels], [(batch, n, 1) for n in levels if fcos]]
+    if shapes != needed + [[(n, 4) for n in levels]] * batch:
+        return None
+
+    centres = torch.cat(centred, dim=1).sigmoid() if fcos else None
+    best = torch.cat([level.detach().amax(dim=2) for level in logits], dim=1)
+    best = best if centres is None else best.sigmoid() * centres.detach()[..., 0]
+    top, rows, counts = candidates.best_of_each(best.split(levels, dim=1), self.topk_candidates)
+    scores = torch.cat(
+        [pick(*each) for each in zip(logits, rows.split(counts, dim=1), strict=True)], 1
+    ).sigmoid()
+    rows = rows + upload(np.repeat(tensors.starts(levels), counts), rows.device)
+    scores = scores if centres is None else scores * pick(centres, rows)
+
+    pairs = scores.detach().flatten(1).split([count * classes for count in counts], dim=1)
+    _, places, taken = candidates.best_of_each(pairs, self.topk_candidates)
+    places += upload(np.repeat(tensors.starts(counts) * classes, taken), rows.device)
+    scores, rows = scores.flatten(1).gather(1, places), rows.gather(1, places // classes)
+    codes = pick(torch.cat(deltas, dim=1), rows)
+    chosen = pick(torch.cat([level for image in anchors for level in image]).view(batch, -1, 4), rows)
+    boxes = (
+        self.box_coder.decode(codes, chosen) if fcos else candidates.decoded(self.box_coder, codes, chosen)
+    )
+    scores = torch.threshold(scores.sqrt() if fcos else scores, self.score_thresh, DROPPED)
+    *found, lengths = _suppressed(self, candidates.clipped(boxes, sizes), scores, places % classes)
+    # A NaN takes the place of a real score in `topk`, whereas torchvision's threshold drops it first.
+    if min(counted := lengths.masked_fill_(top.isnan().any(), -1).tolist()) < 0:
+        return None
+    return _records(found, counted)
+
+
+def retinanet(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes) -> Records | None:
+    known = stock.has(self.box_coder, "BoxCoder.decode_single")
+    return _dense(self, outputs, anchors, sizes, fcos=False) if known else None
+
+
+def fcos(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes) -> Records | None:
+    known = stock.has(self.box_coder, "BoxLinearCoder.decode")
+    return _dense(self, outputs, anchors, sizes, fcos=True) if known else None
+
+
+def ssd(self: Any, outputs: Any, anchors: list[Tensor], sizes: Sizes) -> Records | None:
+    logits, deltas = outputs["cls_logits"], outputs["bbox_regression"]
+    if not (
+        _is_usual(self, models.ssd, self.topk_candidates)
+        and stock.has(self.box_coder, "BoxCoder.decode_single")
+        and tensors.together(logits, deltas, *anchors)
+        and tensors.alike(*anchors)
+        and tensors.are_sizes(sizes, len(anchors))
+        and deltas.shape == (len(anchors), *anchors[0].shape) == (*logits.shape[:-1], 4)
+        and logits[..., 1:].numel()
+    ):
+        return None
+    boxes = candidates.clipped(candidates.decoded(self.box_coder, deltas, torch.stack(anchors)), sizes)
+    scores = logits.softmax(dim=2)[..., 1:].mT
+    scores = torch.where(scores > self.score_thresh, scores, DROPPED)
+    scores, rows = scores.topk(min(self.topk_candidates, scores.shape[2]))
+    labels = torch.arange(1, logits.shape[2], device=rows.device)[:, None].expand(rows.shape[1:]).flatten()
+    *found, counts = _suppressed(self, pick(boxes, rows.flatten(1)), scores.flatten(1), labels)
+    return _records(found, counts.tolist())
