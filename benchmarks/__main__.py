@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", type=int, default=1, help="CPU threads for every side (default: 1)")
     what = parser.add_mutually_exclusive_group().add_argument
     what("--sweep", action="store_true", help="vary sizes, dtypes and layouts, beside torchvision")
-    what("--model", action="store_true", help="time a whole torchvision detector, patched and unpatched")
+    what("--model", action="store_true", help="time whole torchvision detectors, patched and unpatched")
     what("--table", type=Path, metavar="JSON", help="print an earlier run as Markdown, and time nothing")
     what("--publish", type=Path, metavar="PAGE", help="put the runs in --out into PAGE and a chart beside it")
     add("--proposals", type=Path, metavar="NPZ", help="default: those in --out, or else in $ROIOPS_DATA")

@@ -36,12 +36,12 @@ def _op_bars(device: Record) -> list[_Bar]:
 
 
 def _model_bars(model: Record, device: Record) -> list[_Bar]:
-    note = "the ops' share predicts {}"
     return [
-        _Bar(f"whole Faster R-CNN  ·  {case['name']}", case, TORCHVISION, note.format(report.predicted(case)))
+        _Bar(f"whole {case['name']}  ·  inference", case, TORCHVISION, f"ops {report.counted(case, 'ops')}")
         for other in model["devices"]
         if report.title(other) == report.title(device)
         for case in other["cases"]
+        if case["size"] == "inference"
     ]
 
 

@@ -86,7 +86,7 @@ class _Copies(TorchFunctionMode):
         values = [*args, *kwargs.values()]
         placed = any(isinstance(value, torch.device) for value in values)
         from_host = all(value in self.host for value in _flat(values) if isinstance(value, Tensor))
-        listed = name in ("__getitem__", "__setitem__") and any(type(i) is list for i in _flat(args[1:2]))
+        listed = name in ("__getitem__", "__setitem__") and list in map(type, [args[1], *_flat(args[1:2])])
         sent = name in ("tensor", "as_tensor", "to") and placed and from_host
         fetched = name in ("tolist", "numpy", "cpu") and not from_host
         if not (sent or fetched):
@@ -112,12 +112,16 @@ def _paused(counts: Counts) -> Iterator[None]:
         counts.paused = before
 
 
+def network(model: nn.Module) -> list[nn.Module]:
+    return [module for name, module in model.named_modules() if name in _NETWORK]
+
+
 def count(model: nn.Module, step: Callable[[], Any]) -> Counts:
     """What `step`, a forward pass of `model`, does outside the network."""
     counts = Counts()
-    network = [(module, "forward") for name, module in model.named_modules() if name in _NETWORK]
+    parts = [(part, "forward") for part in network(model)]
     with ExitStack() as stack:
-        for owner, name in [*network, (roi_heads, "heatmaps_to_keypoints")]:
+        for owner, name in [*parts, (roi_heads, "heatmaps_to_keypoints")]:
             stack.enter_context(mock.patch.object(owner, name, _paused(counts)(getattr(owner, name))))
         with _Copies(counts), _Ops(counts):
             step()

@@ -1,75 +1,44 @@
-"""A whole training step and a whole inference of a stock torchvision detector, patched and unpatched.
+"""Whole inferences and training steps of stock torchvision detectors, patched and unpatched.
 
-The model is `fasterrcnn_resnet50_fpn` with random weights, on one generated 600×800 image. Three things keep
-its load like a trained model's. Its batch norms take their statistics from the image, or the boxes would
-blow up. Each pyramid level's objectness is rescaled, or one level would supply all proposals. Its score
-threshold lets 1000 boxes reach the last NMS, where an untrained model would send none. The load is reported.
+The models have random weights, and see two generated images of different sizes. Three things keep their load
+like a trained model's. The batch norms take their statistics from the images, or the boxes would blow up. An
+RPN's objectness is rescaled on each level, or one level would supply all proposals. The score threshold lets
+1000 boxes of each image reach the last NMS, where an untrained model would send none or all.
 
-A training step is forward, backward and SGD, at rate 0 so that every step does the same work. "Ops" are the
-step's calls of `batched_nms` and `MultiScaleRoIAlign`, backward included, timed inside the very steps that
-are timed. The two sides must agree on the pooled features and their gradients.
+A training step is forward, backward and SGD, at rate 0 so that every step does the same work. In an inference
+the network is also timed, inside the very calls that are timed. `launches` says what is counted.
 """
 
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
 from statistics import median
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.detection import fasterrcnn_resnet50_fpn
-from torchvision.ops import boxes as box_ops
+from torchvision.models import get_model
 
 import roiops
-from benchmarks import inputs, timing
-from benchmarks.report import Record
+from benchmarks import inputs, launches, timing
+from benchmarks.report import Record, one_line
 from benchmarks.work import OURS, TORCHVISION
 
-NAME = "fasterrcnn_resnet50_fpn"
-SIZE = (inputs.HEIGHT, inputs.WIDTH)
-ROUNDS = {"training step": 4, "inference": 10}
-_CANDIDATES = 1000
-
-
-@dataclass(frozen=True)
-class _Ops:
-    """The calls that one step made."""
-
-    nms_calls: list[tuple[Any, ...]]
-    pooler: Any
-    maps: dict[str, Tensor]
-    boxes: list[Tensor]
-    image_shapes: list[tuple[int, int]]
-
-    @classmethod
-    def of(cls, model: Any, step: Callable[[], Any]) -> "_Ops":
-        pooler = model.roi_heads.box_roi_pool
-        with (
-            mock.patch.object(box_ops, "batched_nms", wraps=box_ops.batched_nms) as nms,
-            mock.patch.object(pooler, "forward", wraps=pooler.forward) as pool,
-        ):
-            step()
-        maps, boxes, shapes = pool.call_args.args
-        maps = {name: maps[name].detach().requires_grad_(model.training) for name in pooler.featmap_names}
-        return cls([call.args for call in nms.call_args_list], pooler, maps, boxes, shapes)
-
-    def results(self) -> list[Tensor]:
-        pooled = self.pooler(self.maps, self.boxes, self.image_shapes)
-        if not pooled.requires_grad:
-            return [pooled]
-        return [pooled.detach(), *torch.autograd.grad(pooled, list(self.maps.values()), pooled.detach())]
-
-    def load(self) -> Record:
-        return {
-            "nms_boxes": [len(arguments[0]) for arguments in self.nms_calls],
-            "nms_kept": [len(box_ops.batched_nms(*arguments)) for arguments in self.nms_calls],
-            "rois_by_level": self.pooler.map_levels(self.boxes).bincount(minlength=len(self.maps)).tolist(),
-        }
+# With the gain in inference that each is to reach on an H100.
+MODELS = {
+    "fasterrcnn_resnet50_fpn": 1.5,
+    "fasterrcnn_mobilenet_v3_large_fpn": None,
+    "maskrcnn_resnet50_fpn": 3.0,
+    "retinanet_resnet50_fpn": None,
+    "fcos_resnet50_fpn": None,
+    "ssd300_vgg16": 3.0,
+    "ssdlite320_mobilenet_v3_large": 3.0,
+}
+IMAGES = ((480, 640), (427, 640))
+MIN_SIZE = {"cpu": 400, "cuda": 800}  # torchvision's default is 800. SSD has a size of its own
+ROUNDS = {"cpu": {"inference": 4, "training": 2}, "cuda": {"inference": 6, "training": 4}}
+_CANDIDATES, _OBJECTS = 1000, 8
 
 
 def _balance_objectness(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
@@ -78,107 +47,129 @@ def _balance_objectness(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
     return standard - math.log2(logits.shape[2]) / 2
 
 
-def _build(device: str) -> tuple[Any, Tensor]:
+def _scores(name: str, out: Any) -> Tensor:
+    """What the score threshold is compared with, from the output of the model's last head."""
+    if "rcnn" in name or "ssd" in name:
+        return out[0 if "rcnn" in name else "cls_logits"].softmax(-1)[..., 1:]
+    scores = out["cls_logits"].sigmoid()
+    return (scores * out["bbox_ctrness"].sigmoid()).sqrt() if "fcos" in name else scores
+
+
+@torch.no_grad()
+def _build(name: str, images: list[Tensor], device: str) -> Any:
     torch.manual_seed(0)
-    model = fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None, min_size=SIZE[0]).to(device)
-    image = nn.functional.interpolate(torch.rand(1, 3, 12, 16), SIZE, mode="bicubic")[0].to(device)
+    size = {} if "ssd" in name else {"min_size": MIN_SIZE[device]}
+    model = get_model(name, weights=None, weights_backbone=None, **size).to(device).eval()
+    if "rcnn" in name:
+        model.rpn.head.cls_logits.register_forward_hook(_balance_objectness)
+    last, head = (model.roi_heads, model.roi_heads.box_predictor) if "rcnn" in name else (model, model.head)
+
+    def set_threshold(_: nn.Module, __: Any, out: Any) -> None:
+        last.score_thresh = _scores(name, out).flatten().topk(_CANDIDATES * len(images) + 1).values[-1].item()
+
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1.0
-    model.rpn.head.cls_logits.register_forward_hook(_balance_objectness)
-    with torch.no_grad():
-        model.backbone(model.transform([image])[0].tensors)
-
-    def set_threshold(_: nn.Module, __: Any, out: tuple[Tensor, Tensor]) -> None:
-        if not model.training:
-            scores = out[0].softmax(1)[:, 1:].flatten()
-            model.roi_heads.score_thresh = scores.topk(_CANDIDATES + 1).values[-1].item()
-            hook.remove()
-
-    hook = model.roi_heads.box_predictor.register_forward_hook(set_threshold)
-    return model, image
+            module.train().momentum = 1.0
+    model(images)
+    with head.register_forward_hook(set_threshold):
+        model.eval()(images)
+    return model
 
 
-def _disagreement(ours: list[Tensor], theirs: list[Tensor]) -> str | None:
+def _targets(name: str, images: list[Tensor]) -> list[dict[str, Tensor]]:
+    targets = []
+    for image in images:
+        boxes = inputs.detector_boxes(_OBJECTS, (image.shape[1], image.shape[2])).to(image.device)
+        targets.append({"boxes": boxes, "labels": torch.arange(1, _OBJECTS + 1, device=image.device)})
+        if "mask" in name:
+            targets[-1]["masks"] = (image[:1] > 0.5).to(torch.uint8).repeat(_OBJECTS, 1, 1)
+    return targets
+
+
+def _disagreement(ours: Any, theirs: Any) -> str | None:
+    """Untrained scores lie so close that rounding may swap a few detections, or a few sampled RoIs."""
+    if isinstance(theirs, dict):
+        apart = [
+            name for name in theirs if not (ours[name] - theirs[name]).abs() <= 0.02 * theirs[name].abs()
+        ]
+        return f"These losses are more than 2% apart: {', '.join(apart)}." if apart else None
     for mine, other in zip(ours, theirs, strict=True):
-        if not (error := (mine - other).abs().max()) <= 1e-3 * other.abs().max():
-            return f"Pooled features or their gradients are up to {error.item():.3g} apart."
+        near = (mine["boxes"][:, None] - other["boxes"]).abs().amax(dim=2) < 0.5
+        shared = int((near & (mine["labels"][:, None] == other["labels"])).any(dim=0).sum())
+        if shared < 0.9 * (most := max(near.shape)):
+            return f"Only {shared} of an image's {most} detections are the same."
     return None
 
 
 @contextmanager
-def _watching(pooler: Any, watch: timing.Stopwatch) -> Iterator[None]:
-    """Runs `watch` while the ops run."""
-    nms, pool = box_ops.batched_nms, pooler.forward
-
-    def timed(op: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        watch.press()
-        out = op(*arguments)
-        watch.press()
-        return out
-
-    def timed_pool(maps: dict[str, Tensor], *rest: Any) -> Tensor:
-        # Autograd runs the newest nodes first, so it reaches this view just after those of the pooling.
-        name = pooler.featmap_names[0]
-        view = maps[name].view_as(maps[name])
-        out = timed(pool, maps | {name: view}, *rest)
-        if out.requires_grad:
-            out.register_hook(watch.press)
-            view.register_hook(watch.press)
-        return out
-
-    with (
-        mock.patch.object(box_ops, "batched_nms", partial(timed, nms)),
-        mock.patch.object(pooler, "forward", timed_pool),
-    ):
+def _watching(parts: list[nn.Module], watch: timing.Stopwatch) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(part.register_forward_pre_hook(watch.press))
+            hooks.enter_context(part.register_forward_hook(watch.press))
         yield
 
 
-def _time_step(name: str, model: Any, step: Callable[[], Any], device: str, seconds: float) -> Record:
-    print(f"{device}: {name}", file=sys.stderr)
+def _time(
+    model: Any, forward: Callable[[], Any], step: Callable[[], Any], device: str, seconds: float
+) -> Record:
+    """Each side's record."""
     settings: dict[str, Any] = {OURS: roiops.patch_torchvision, TORCHVISION: nullcontext}
-    ops, clock, watch = _Ops.of(model, step), timing.clock_for(device), timing.Stopwatch(device)
-    disagreement = _disagreement(*(timing.Side(ops.results, each).result() for each in settings.values()))
-    load, pooler = ops.load(), ops.pooler
-    del ops  # its maps would shape the heap of the timed steps
     sides = {side: timing.Side(step, setting) for side, setting in settings.items()}
-    timing.warm_up(sides[OURS], seconds)  # and `_Ops.of` has run the other side once
-    if device != "cpu":
-        timing.warm_up(sides[TORCHVISION], seconds)
+    clock, watch = timing.clock_for(device), timing.Stopwatch(device)
+    results: list[Any] = []
+    records: Record = {}
+    for side, setting in settings.items():
+        with setting():
+            counts = launches.count(model, lambda: results.append(forward()))
+        records[side] = {"ops": counts.ops, "syncs": counts.syncs, "disagreement": None}
+        records[side] |= {"round_seconds": [], "network_seconds": []}
+    records[TORCHVISION]["disagreement"] = _disagreement(*results)
+    results.clear()  # they would shape the heap of the timed steps
+    # On a CPU the count has warmed up all but the first backward pass.
+    for side in sides if device != "cpu" else [OURS] * model.training:
+        timing.warm_up(sides[side], seconds)
 
-    def step_and_ops(call: Callable[[], Any]) -> tuple[float, float]:
-        with _watching(pooler, watch):
-            return clock(call), watch.take()
+    watched = launches.network(model) if device == "cpu" and not model.training else []
+    rounds = ROUNDS[device]["training" if model.training else "inference"]
+    with _watching(watched, watch):
+        for side, samples in timing.turns(sides, lambda call: (clock(call), watch.take()), seconds, rounds):
+            whole, network = map(median, zip(*samples, strict=True))
+            records[side]["round_seconds"].append(whole)
+            records[side]["network_seconds"] += [network] * bool(watched)
+    return records
 
-    records: dict[str, Record] = {
-        side: {"round_seconds": [], "op_round_seconds": [], "disagreement": None} for side in sides
-    }
-    records[TORCHVISION]["disagreement"] = disagreement
-    for side, samples in timing.turns(sides, step_and_ops, seconds, ROUNDS[name]):
-        for key, values in zip(
-            ("round_seconds", "op_round_seconds"), zip(*samples, strict=True), strict=True
-        ):
-            records[side][key].append(median(values))
-    return {"name": name, **load, "sides": records}
+
+def _cases(name: str, images: list[Tensor], device: str, seconds: float) -> Iterator[Record]:
+    model, targets = _build(name, images, device), _targets(name, images)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)
+
+    @torch.no_grad()
+    def infer() -> Any:
+        return model(images)
+
+    def losses() -> dict[str, Tensor]:
+        torch.manual_seed(0)
+        return model(images, targets)
+
+    def train() -> None:
+        optimizer.zero_grad()
+        torch.stack(list(losses().values())).sum().backward()
+        optimizer.step()
+
+    goal = {TORCHVISION: MODELS[name]} if device != "cpu" and MODELS[name] else {}
+    sides = _time(model.eval(), infer, infer, device, seconds)
+    yield {"name": name, "size": "inference", "targets": goal, "sides": sides}
+    sides = _time(model.train(), torch.no_grad()(losses), train, device, seconds)
+    yield {"name": name, "size": "training", "targets": {}, "sides": sides}
 
 
 def measure(device: str, seconds: float) -> list[Record]:
-    model, image = _build(device)
-    objects = inputs.detector_boxes(8, SIZE).to(device)
-    target = {"boxes": objects, "labels": torch.arange(1, 9, device=device)}
-    optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)
-
-    def train() -> None:
-        torch.manual_seed(0)
-        optimizer.zero_grad()
-        torch.stack(list(model([image], [target]).values())).sum().backward()
-        optimizer.step()
-
-    @torch.no_grad()
-    def infer() -> None:
-        model([image])
-
-    return [
-        _time_step("training step", model.train(), train, device, seconds),
-        _time_step("inference", model.eval(), infer, device, seconds),
-    ]
+    torch.manual_seed(0)
+    smooth = (nn.functional.interpolate(torch.rand(1, 3, 12, 16), size, mode="bicubic") for size in IMAGES)
+    images, records = [image[0].to(device) for image in smooth], []
+    for name in MODELS:
+        for record in _cases(name, images, device, seconds):
+            records.append(record)
+            print(f"{device} {name}, {record['size']}: {one_line(record)}", file=sys.stderr)
+    return records

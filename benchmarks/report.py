@@ -5,7 +5,7 @@
 """
 
 from collections.abc import Callable, Sequence
-from operator import sub, truediv
+from operator import sub
 from statistics import median
 from typing import Any
 
@@ -62,8 +62,8 @@ def title(device: Record) -> str:
 def caption(run: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version)
     if "model" in run:
-        height, width = run["image"]
-        return f"`{run['model']}` with random weights, one {height}×{width} image, float32. {versions}."
+        sizes = " and ".join(f"{height}×{width}" for height, width in run["images"])
+        return f"Random weights, a batch of images of {sizes}, float32. {versions}."
     if "sweep" in run:
         return f"Generated input. {versions}."
     return f"{run['input']}, float32. {versions}."
@@ -85,12 +85,9 @@ def faster(case: Record, peer: str) -> str:
     return _with_range(speedup(case, peer), ratios(case, peer))
 
 
-def predicted(case: Record) -> str:
-    """The gain on a model's step if the ops alone change their time."""
-    ours, theirs = case["sides"][OURS], case["sides"][TORCHVISION]
-    rounds = zip(theirs["round_seconds"], theirs["op_round_seconds"], ours["op_round_seconds"], strict=True)
-    gains = [step / (step - slow + fast) for step, slow, fast in rounds]
-    return _with_range(median(gains), gains)
+def counted(case: Record, key: str) -> str:
+    """A model's "ops" or "syncs" outside its network, without the patch and with it."""
+    return " → ".join(f"{case['sides'][side][key]:,}" for side in (TORCHVISION, OURS))
 
 
 def _comparison(case: Record, peer: str) -> list[str]:
@@ -147,36 +144,36 @@ def _all_peers(device: Record) -> list[str]:
     return list(dict.fromkeys(peer for case in device["cases"] for peer in _peers(case)))
 
 
-def _model_table(cases: Sequence[Record]) -> str:
-    """A column for each step."""
+def _outside(case: Record) -> str:
+    sides = (case["sides"][side] for side in (TORCHVISION, OURS))
+    return " → ".join(
+        duration(median(map(sub, side["round_seconds"], side["network_seconds"]))) for side in sides
+    )
 
-    def column(case: Record) -> dict[str, str]:
-        steps, ops = (
-            {name: side[key] for name, side in case["sides"].items()}
-            for key in ("round_seconds", "op_round_seconds")
-        )
-        rest = {name: list(map(sub, steps[name], ops[name])) for name in steps}
-        control = list(map(truediv, rest[TORCHVISION], rest[OURS]))
 
-        def share(side: str) -> str:
-            return f"{duration(median(ops[side]))} ({median(map(truediv, ops[side], steps[side])):.1%})"
-
-        nms = zip(case["nms_boxes"], case["nms_kept"], strict=True)
-        return {
-            "": case["name"],
-            "Boxes through NMS": ", ".join(f"{given:,} to {kept:,}" for given, kept in nms),
-            "RoIs by level": "/".join(map(str, case["rois_by_level"])),
-            "Step, unpatched": duration(seconds(case, TORCHVISION)),
-            "Step, patched": duration(seconds(case, OURS)),
-            "Ops in it, unpatched": share(TORCHVISION),
-            "Ops in it, patched": share(OURS),
-            "Gain that their share predicts": predicted(case),
-            "Gain measured": faster(case, TORCHVISION),
-            "Gain on the rest, whose code is the same": _with_range(median(control), control),
-        }
-
-    columns = [column(case) for case in cases]
-    return markdown_table([[label, *(each[label] for each in columns)] for label in columns[0]], 1)
+def _model_tables(cases: Sequence[Record]) -> list[str]:
+    """One for inference and one for training, without the columns that would be empty."""
+    tables = []
+    for step in dict.fromkeys(case["size"] for case in cases):
+        rows = [
+            [
+                step.capitalize(),
+                "Ops",
+                "Syncs",
+                "Outside the network",
+                "Patched",
+                "Unpatched",
+                "Faster",
+                "Target",
+            ]
+        ]
+        for case in (case for case in cases if case["size"] == step):
+            counts = [counted(case, key) for key in ("ops", "syncs")]
+            outside = _outside(case) if case["sides"][OURS]["network_seconds"] else ""
+            rows.append([f"`{case['name']}`", *counts, outside, *_comparison(case, TORCHVISION)])
+        columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+        tables.append(markdown_table(list(zip(*columns, strict=True)), 1))
+    return tables
 
 
 def _sweep_list(cases: Sequence[Record]) -> str:
@@ -226,7 +223,8 @@ def markdown(run: Record) -> str:
     parts = [caption(run)]
     for device in run["devices"]:
         if "model" in run:
-            parts += [f"**{title(device)}.**", _model_table(device["cases"])]
+            heading = f"**{title(device)}.** `min_size={device['min_size']}`, except in SSD."
+            parts += [heading, *_model_tables(device["cases"])]
             continue
         if "sweep" in run:
             parts += [f"**{title(device)}.**", *_sweep_tables(device["cases"])]

@@ -154,16 +154,17 @@ def measure_sweep(chosen: Mapping[str, Sequence[Case]], seconds: float | None) -
 
 
 def measure_model(devices: Sequence[str], seconds: float | None) -> Record:
-    """Time a whole detector on each device. The result is the run's JSON."""
+    """Time whole detectors on each device. The result is the run's JSON."""
     measured = [
         {
             "device": device,
             **_machine(device),
+            "min_size": models.MIN_SIZE[device],
             "cases": models.measure(device, SECONDS if seconds is None else seconds),
         }
         for device in devices
     ]
-    return {"model": models.NAME, "image": models.SIZE, **_software(devices), "devices": measured}
+    return {"model": list(models.MODELS), "images": models.IMAGES, **_software(devices), "devices": measured}
 
 
 def _software(chosen: Sequence[str]) -> Record:

@@ -12,14 +12,12 @@ import pytest
 import torch
 import torchvision
 from matplotlib.figure import Figure
-from torchvision.models.detection import FasterRCNN
-from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
 from benchmarks import cases, chart, engines, inputs, memory, models, pooling, report, timing
 from benchmarks.__main__ import main
 from benchmarks.run import measure
 from benchmarks.work import ATOMIC, FEWER_BOXES, FILL, FLOOR, OURS, TORCHVISION
+from tests.patch import detectors
 
 
 @pytest.fixture
@@ -192,40 +190,44 @@ def test_pyramid_boxes_are_spread_over_the_levels():
     assert (boxes >= 0).all() and (boxes[:, 2:] <= torch.tensor([1344.01, 800.01])).all()
 
 
-def test_a_whole_model_is_timed_with_and_without_the_patch(command, tmp_path, monkeypatch, capsys):
-    def small(min_size, **_):
-        body = torch.nn.Sequential(*(torch.nn.Conv2d(3, 3, side, side) for side in (4, 2, 2, 2)))
-        backbone = BackboneWithFPN(body, {name: name for name in "0123"}, [3] * 4, 4)
-        anchors = AnchorGenerator([(32,)] * 5, [(1.0,)] * 5)
-        return FasterRCNN(backbone, 91, min_size, rpn_anchor_generator=anchors)
+def test_whole_models_are_counted_and_timed_with_and_without_the_patch(
+    command, tmp_path, monkeypatch, capsys
+):
+    def patched():
+        return torchvision.ops.nms.__code__ is not unpatched
 
     def clock(call):
         call()
-        return 8.0 if torchvision.ops.nms.__code__ is not unpatched else 10.0
+        return 8.0 if patched() else 10.0
 
     def take(watch):
-        presses.append(len(watch._marks))
+        presses.add(len(watch._marks))
         watch._marks.clear()
-        return 0.5 if torchvision.ops.nms.__code__ is not unpatched else 2.5
+        return 7.5
 
-    presses, unpatched = [], torchvision.ops.nms.__code__
+    kinds = {"maskrcnn": "Mask", "retinanet": "RetinaNet", "fcos": "FCOS", "ssd": "SSD"}
+    presses, unpatched = set(), torchvision.ops.nms.__code__
     monkeypatch.setattr(timing.Stopwatch, "take", take)
-    monkeypatch.setattr(models, "fasterrcnn_resnet50_fpn", small)
-    monkeypatch.setattr(models, "SIZE", (128, 160))
-    monkeypatch.setattr(models, "ROUNDS", {"training step": 1, "inference": 1})
     monkeypatch.setattr(timing, "clock_for", lambda device: clock)
+    monkeypatch.setattr(models, "get_model", lambda name, **_: detectors.build(kinds[name]))
+    monkeypatch.setattr(models, "_balance_objectness", lambda *_: None)  # a map of one cell has no spread
+    for name, value in {"MODELS": dict.fromkeys(kinds, 3), "_CANDIDATES": 20, "_OBJECTS": 3}.items():
+        monkeypatch.setattr(models, name, value)
     assert command("--model") == 0
     printed = capsys.readouterr().out
-    rows = {cells[0]: cells[1:] for cells in _rows(printed)}
-    assert rows["Ops in it, unpatched"] == ["2,500 ms (25.0%)"] * 2
-    assert rows["Gain measured"] == rows["Gain that their share predicts"] == ["1.25× (1.25–1.25)"] * 2
-    assert rows["Gain on the rest, whose code is the same"] == ["1× (1–1)"] * 2
-    assert presses == [6] * 4  # NMS, pooling, and either its backward pass or the last NMS
-    training, inference = json.loads((tmp_path / "model.json").read_text())["devices"][0]["cases"]
-    assert len(training["nms_boxes"]) == 1 and inference["nms_boxes"][1] == pytest.approx(1000, abs=20)
+    inference, training = (cells for cells in _rows(printed) if cells[0] == "`maskrcnn`")
+    assert inference[3:] == ["2,500 ms → 500 ms", "8,000 ms", "10,000 ms", "1.25× (1.25–1.25)"]
+    assert training[3:] == inference[4:]
+    before, after = map(int, inference[2].split(" → "))
+    assert before > 100 and after == 2
+    assert presses == {0, 4, 12}  # in training; around a backbone and a head; around Mask R-CNN's six parts
     assert command("--table", str(tmp_path / "model.json")) == 0
     assert capsys.readouterr().out == printed
-    assert models._disagreement([torch.ones(2)], [torch.tensor([1, 1.01])])
+
+    found = {"boxes": torch.tensor([[0.0, 0, 9, 9]]), "labels": torch.tensor([1])}
+    assert models._disagreement([found], [found | {"boxes": found["boxes"] + 1}])
+    assert models._disagreement([found], [found | {"labels": found["labels"] + 1}])
+    assert models._disagreement({"loss": torch.tensor(1.0)}, {"loss": torch.tensor(1.03)})
 
 
 def test_a_machine_that_slows_between_two_turns_is_no_gain():
@@ -264,7 +266,7 @@ def test_publishing_rewrites_the_tables_of_the_docs_and_nothing_else(command, tm
     with pytest.raises(SystemExit, match="2"):
         command("--publish", str(page))
     assert "model.json" in capsys.readouterr().err and page.read_text("utf-8") == before
-    (tmp_path / "model.json").write_text(json.dumps(run | {"model": "m", "image": [1, 1], "devices": []}))
+    (tmp_path / "model.json").write_text(json.dumps(run | {"model": "m", "images": [[1, 1]], "devices": []}))
     assert command("--publish", str(page)) == 0
     tables, after = re.compile(r"json -->(.*?)<!-- end", re.DOTALL), page.read_text("utf-8")
     assert tables.sub("", after) == tables.sub("", before)

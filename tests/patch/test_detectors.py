@@ -49,11 +49,11 @@ def test_a_batch_with_no_objects(kind):
 
 
 @pytest.mark.parametrize("kind", ["Faster", "RetinaNet", "FCOS", "SSD"])
-def test_true_boxes_that_overlap_no_anchor_repeat_or_fill_the_image(kind):
+def test_true_boxes_that_overlap_no_anchor_repeat_or_are_tiny_or_huge(kind):
     model, (images, targets) = build(kind), batch(kind, objects=[4])
     targets[0]["boxes"][1] += 900
     targets[1]["boxes"][2], targets[1]["labels"][:3] = targets[1]["boxes"][0], torch.tensor([1, 0, 2])
-    targets[1]["boxes"][3] = torch.tensor([0, 0, 73, 53])
+    targets[1]["boxes"][[1, 3]] = torch.tensor([[31.0, 7, 33, 10], [0, 0, 73, 53]])
     compare(lambda: train(model, images, targets))
 
 

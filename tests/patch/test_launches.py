@@ -10,7 +10,7 @@ from torchvision.ops import nms
 from benchmarks.launches import count
 from roiops import patch_torchvision
 from roiops._adapters.torchvision import detection
-from tests.patch.detectors import KINDS, batch, build, detect
+from tests.patch.detectors import KINDS, RCNNS, batch, build, detect
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -57,7 +57,8 @@ def test_each_further_image_adds_only_its_resizing_padding_and_masks(kind, same_
     model, (images, _) = build(kind), batch(kind, 7, same_size=same_size)
     with patch_torchvision():
         few, many = (warm_count(model, lambda n=n: detect(model, images[:n])) for n in (2, 7))
-    assert many.ops - few.ops <= 5 * (2 * (not same_size) + (kind == "Mask"))
+    once = 7 * (kind in RCNNS)  # to number the RoIs, and to pad them if the images have unequal numbers
+    assert many.ops - few.ops <= 5 * (2 * (not same_size) + (kind == "Mask")) + once
     assert many.syncs == few.syncs
 
 

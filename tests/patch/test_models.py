@@ -102,8 +102,8 @@ def test_the_same_losses_gradients_and_detections(kind, device_backend, sampled_
         actual = train_and_detect(model, device_backend.device)
     assert libraries(before) == {"torchvision"}
     pooling = set() if kind == "RetinaNet" else {"roiops::pyramid_roi_align", "roiops::roi_align_backward"}
-    mask_targets = {"roiops::roi_align"} if kind == "MaskRCNN" else set()
-    assert ran == {"roiops::batched_nms", *pooling, *mask_targets}
+    mask_targets = {"roiops::roi_align", "roiops::paste_masks"} if kind == "MaskRCNN" else set()
+    assert libraries(ran) == {"roiops"} and ran >= {"roiops::match_boxes", *pooling, *mask_targets}
     assert actual.keys() == expected.keys()
     for name in expected:
         assert_near(actual[name], expected[name])

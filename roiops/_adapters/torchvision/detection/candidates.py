@@ -27,10 +27,11 @@ def is_usual(module: Any, score_threshold: Any, iou_threshold: Any, *counts: Any
     )
 
 
-def best_of_each(scores: Sequence[Tensor], most: int) -> tuple[Tensor, Tensor, list[int]]:
+def best_of_each(scores: Sequence[Tensor], most: Sequence[int]) -> tuple[Tensor, Tensor, list[int]]:
     """The best scores of each `[B, N]` level and their places in it, both joined, and how many each gave."""
-    values, places = zip(*(level.topk(min(most, level.shape[1])) for level in scores), strict=True)
-    return torch.cat(values, dim=1), torch.cat(places, dim=1), [each.shape[1] for each in places]
+    each = (level.topk(min(count, level.shape[1])) for level, count in zip(scores, most, strict=True))
+    values, places = zip(*each, strict=True)
+    return torch.cat(values, dim=1), torch.cat(places, dim=1), [level.shape[1] for level in places]
 
 
 def decoded(coder: Any, deltas: Tensor, anchors: Tensor) -> Tensor:
@@ -56,11 +57,11 @@ def are_large(boxes: Tensor, least: float) -> Tensor:
 
 
 def survivors(
-    boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float, most: int
+    boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float, most: int, above: float = DROPPED
 ) -> tuple[Tensor, Tensor]:
     """The places that NMS keeps of `[B, N]` candidates, padded with 0, and each image's count."""
     most, classes = min(int(most), scores.shape[1]), classes.expand_as(scores)
-    keep, counts = padded_nms(boxes.detach(), scores.detach(), iou_threshold, most, classes, DROPPED)
+    keep, counts = padded_nms(boxes.detach(), scores.detach(), iou_threshold, most, classes, above)
     return keep.clamp_(min=0), counts
 
 

@@ -1,5 +1,6 @@
-"""From a head's outputs to detections, for a whole batch at once and with one wait for the device."""
+"""From a head's outputs to detections, for a whole batch at once and with one wait for a GPU."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from roiops._adapters.torchvision import tensors
 from roiops._adapters.torchvision.detection import candidates, stock
 from roiops._adapters.torchvision.detection.candidates import DROPPED
 from roiops._adapters.torchvision.tensors import Sizes, pick, upload
+from roiops._runtime import native
 from roiops._select_detections import select_detections
 
 Found = tuple[Tensor, Tensor, Tensor, Tensor]  # padded boxes, scores and labels, and each image's count
@@ -24,7 +26,9 @@ def _is_usual(self: Any, module: Any, *counts: Any) -> bool:
 
 def _suppressed(self: Any, boxes: Tensor, scores: Tensor, labels: Tensor) -> Found:
     """For `[B, N]` candidates. Unlike those of `select_detections`, the results carry a gradient."""
-    keep, counts = candidates.survivors(boxes, scores, labels, self.nms_thresh, self.detections_per_img)
+    keep, counts = candidates.survivors(
+        boxes, scores, labels, self.nms_thresh, self.detections_per_img, self.score_thresh
+    )
     return pick(boxes, keep), scores.gather(1, keep), labels.expand_as(scores).gather(1, keep), counts
 
 
@@ -53,16 +57,26 @@ def rcnn(self: Any, logits: Tensor, deltas: Tensor, proposals: list[Tensor], siz
         index = upload(tensors.padded_rows(counts), logits.device)
         boxes, scores = boxes[index], scores[index].masked_fill_(index[..., None] < 0, DROPPED)
     boxes = candidates.clipped(boxes, sizes).unflatten(2, (-1, 4))
-    scores = torch.where(
-        candidates.are_large(boxes, _LEAST_SIDE) & (scores > self.score_thresh), scores, DROPPED
-    )
+    scores = torch.where(candidates.are_large(boxes, _LEAST_SIDE), scores, DROPPED)
     if tensors.needs_grad(boxes, scores):
         columns = torch.arange(scores.shape[2], device=scores.device).repeat(shape[1])
         found = _suppressed(self, boxes.flatten(1, 2), scores.flatten(1), columns)
     else:
         most = min(int(self.detections_per_img), scores[0].numel())
-        found = select_detections(boxes, scores, self.nms_thresh, DROPPED, most)
+        found = select_detections(boxes, scores, self.nms_thresh, self.score_thresh, most)
     return tuple(candidates.kept(found[3].tolist(), found[0], found[1], found[2] + 1))
+
+
+def _needed(self: Any, best: Tensor, levels: list[int], fcos: bool) -> list[int]:
+    """How many anchors to take of each level. A CPU can count those near the threshold without waiting.
+
+    `best` holds logits, or the squares of FCOS's scores.
+    """
+    if native.uses_cuda(best) or self.score_thresh < 1e-3:
+        return [self.topk_candidates] * len(levels)
+    floor = 0.9 * self.score_thresh**2 if fcos else math.log(0.9 * self.score_thresh)  # with room to round
+    hopeless = np.split((best <= floor).numpy(), tensors.starts(levels)[1:], axis=1)
+    return [min(max(*map(np.count_nonzero, ~level), 1), self.topk_candidates) for level in hopeless]
 
 
 def _dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, fcos: bool) -> Records | None:
@@ -86,7 +100,7 @@ def _dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, f
     centres = torch.cat(centred, dim=1).sigmoid() if fcos else None
     best = torch.cat([level.detach().amax(dim=2) for level in logits], dim=1)
     best = best if centres is None else best.sigmoid() * centres.detach()[..., 0]
-    top, rows, counts = candidates.best_of_each(best.split(levels, dim=1), self.topk_candidates)
+    top, rows, counts = candidates.best_of_each(best.split(levels, dim=1), _needed(self, best, levels, fcos))
     scores = torch.cat(
         [pick(*each) for each in zip(logits, rows.split(counts, dim=1), strict=True)], 1
     ).sigmoid()
@@ -94,7 +108,7 @@ def _dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, f
     scores = scores if centres is None else scores * pick(centres, rows)
 
     pairs = scores.detach().flatten(1).split([count * classes for count in counts], dim=1)
-    _, places, taken = candidates.best_of_each(pairs, self.topk_candidates)
+    _, places, taken = candidates.best_of_each(pairs, [self.topk_candidates] * len(levels))
     places += upload(np.repeat(tensors.starts(counts) * classes, taken), rows.device)
     scores, rows = scores.flatten(1).gather(1, places), rows.gather(1, places // classes)
     codes = pick(torch.cat(deltas, dim=1), rows)
@@ -102,7 +116,7 @@ def _dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, f
     boxes = (
         self.box_coder.decode(codes, chosen) if fcos else candidates.decoded(self.box_coder, codes, chosen)
     )
-    scores = torch.threshold(scores.sqrt() if fcos else scores, self.score_thresh, DROPPED)
+    scores = scores.sqrt() if fcos else scores
     *found, lengths = _suppressed(self, candidates.clipped(boxes, sizes), scores, places % classes)
     # A NaN takes the place of a real score in `topk`, whereas torchvision's threshold drops it first.
     if min(counted := lengths.masked_fill_(top.isnan().any(), -1).tolist()) < 0:

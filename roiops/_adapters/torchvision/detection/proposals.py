@@ -34,7 +34,8 @@ def _in_steps(
     self: Any, logits: Tensor, deltas: Tensor, anchors: list[Tensor], sizes: Sizes, levels: list[int]
 ) -> list[Tensor]:
     """Equal scores keep torchvision's order here, on which the RoIs that a seed samples depend."""
-    best, places, counts = candidates.best_of_each(logits.split(levels, dim=1), self.pre_nms_top_n())
+    most = [self.pre_nms_top_n()] * len(levels)
+    best, places, counts = candidates.best_of_each(logits.split(levels, dim=1), most)
     first = upload(np.repeat(tensors.starts(levels), counts), logits.device)  # it also tells the levels apart
     places += first
     boxes = candidates.decoded(self.box_coder, pick(deltas, places), pick(torch.stack(anchors), places))
