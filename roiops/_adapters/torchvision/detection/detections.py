@@ -76,7 +76,7 @@ def _needed(self: Any, best: Tensor, levels: list[int], fcos: bool) -> list[int]
         return [self.topk_candidates] * len(levels)
     floor = 0.9 * self.score_thresh**2 if fcos else math.log(0.9 * self.score_thresh)  # with room to round
     hopeless = np.split((best <= floor).numpy(), tensors.starts(levels)[1:], axis=1)
-    return [min(max(*map(np.count_nonzero, ~level), 1), self.topk_candidates) for level in hopeless]
+    return [min(int((~level).sum(axis=1).max(initial=1)), self.topk_candidates) for level in hopeless]
 
 
 def _dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, fcos: bool) -> Records | None:

@@ -117,8 +117,8 @@ def ssd(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], matche
     labels, rows = _truth(targets, torch.stack(matches), 0)
     matched, truth = rows >= 0, torch.cat([target["boxes"] for target in targets])[rows.flatten()]
     wanted = self.box_coder.encode_single(truth, torch.cat(anchors)).view(deltas.shape)
-    pair = (torch.where(matched[..., None], each, 0) for each in (deltas, wanted))
-    regression = functional.smooth_l1_loss(*pair, reduction="sum")
+    deltas, wanted = (torch.where(matched[..., None], each, 0) for each in (deltas, wanted))
+    regression = functional.smooth_l1_loss(deltas, wanted, reduction="sum")
 
     losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(
         labels

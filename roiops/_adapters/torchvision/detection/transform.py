@@ -96,8 +96,9 @@ def _padded(groups: list[Tensor], multiple: int) -> Tensor:
     return batch
 
 
-def prepare(self: Any, images: Any, targets: Any) -> tuple[Any, list[Record] | None] | None:
-    if not isinstance(images, (list, tuple, Tensor)) or not _can_prepare(self, images := list(images)):
+def prepare(self: Any, given: Any, targets: Any) -> tuple[Any, list[Record] | None] | None:
+    images = list(given) if isinstance(given, (list, tuple, Tensor)) else []
+    if not _can_prepare(self, images):
         return None
     if targets is not None:
         if not isinstance(targets, (list, tuple)) or len(targets) != len(images):
