@@ -287,3 +287,15 @@ def test_multiscale(names, options, scales, fused, device_backend):
         return out, *gradient(out, used)
 
     assert ("roiops::roi_align" not in compare(call, "roiops")) == fused
+
+
+def test_multiscale_with_two_maps_of_one_stride_is_fused(device_backend):
+    """As in MobileNet. torchvision pools nothing from the second, whose gradient is zeros."""
+    maps = {name: torch.randn(3, 2, 8, 10).to(device_backend.device).requires_grad_() for name in "01"}
+    boxes = [random_boxes(count, 600).to(device_backend.device) for count in (4, 0, 7)]
+
+    def call():
+        out = ops.MultiScaleRoIAlign(["0", "1"], 3, 2)(maps, boxes, [(256, 320)] * 3)
+        return out, *gradient(out, list(maps.values()))
+
+    assert "roiops::pyramid_roi_align" in compare(call, "roiops")
