@@ -2,7 +2,7 @@
 
 Its Python `functions` get new code in place, so every reference to them follows. Whatever they pass on, and
 every scripted, traced or exported graph, reaches its dispatcher `kernels`, which are overridden too. Both
-layers hand what we do not serve to the original.
+layers hand what we do not serve to the original. `detection` has new code for parts of its detectors.
 """
 
 import re
@@ -77,6 +77,9 @@ class TorchvisionPatch:
 
 def patch_torchvision() -> TorchvisionPatch:
     """Run torchvision's NMS, RoI pooling of every kind and rotated IoU on our ops.
+
+    In its detectors, the work around the network is also done for a whole batch at once: the transform,
+    anchors, matching, sampling, box coding, proposals, post-processing and mask pasting.
 
     It takes effect at once, in the whole process, also for earlier imports and existing models. It lasts
     until the end of a `with` block on the result, or until its `undo()`. See docs/switching.md.
