@@ -7,6 +7,7 @@ Both report usage and keep an identifier in the home folder by default, starting
 therefore the only place that imports them.
 """
 
+import functools
 import importlib
 import os
 from collections.abc import Callable, Sequence
@@ -51,6 +52,12 @@ def _load(module: str) -> Any:
     return importlib.import_module(module)
 
 
+@functools.cache
+def _openvino_core() -> Any:
+    """Each core swaps in a signal stack of its own. If two are freed out of order, Ctrl-C crashes."""
+    return _load("openvino").Core()
+
+
 def _openvino(graph: Graph) -> Callable[[], np.ndarray]:
     ov = _load("openvino")
     arrays = [tensor.numpy() for tensor in graph.inputs]
@@ -62,7 +69,7 @@ def _openvino(graph: Graph) -> Callable[[], np.ndarray]:
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # or it would pin the thread that the other sides run on
     }
-    request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
+    request = _openvino_core().compile_model(model, "CPU", settings).create_infer_request()
     for index, array in enumerate(arrays):
         request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
 
