@@ -5,6 +5,7 @@ from pkgutil import extend_path
 # In a checkout this folder hides the installed package, which is the one that holds the compiled core.
 __path__ = extend_path(__path__, __name__)
 
+from roiops._adapters.mmcv import patch_mmcv
 from roiops._adapters.torchvision import patch_torchvision
 from roiops._anchors import AnchorGenerator, base_anchors, grid_anchors
 from roiops._box_iou import box_iou
@@ -41,6 +42,7 @@ __all__ = [
     "nms",
     "nms_rotated",
     "padded_nms",
+    "patch_mmcv",
     "patch_torchvision",
     "propose",
     "ps_roi_align",
