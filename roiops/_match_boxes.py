@@ -1,5 +1,7 @@
 """Labelling anchors or RoIs by the true boxes."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -38,7 +40,9 @@ def _check_thresholds(low: float, high: float) -> None:
         raise ValueError(f"low must be a number that is at most high, got {low} and {high}")
 
 
-def _match_boxes(boxes: Tensor, truth: Tensor, low: float, high: float, keep_best: bool) -> Tensor:
+def _match_boxes(
+    boxes: Tensor, truth: Tensor, low: float, high: float, keep_best: bool, overlaps: Tensor | None = None
+) -> Tensor:
     out = _output(boxes, truth)
     _check_thresholds(low, high)
     counts = (boxes.shape[0], truth.shape[0])
@@ -48,8 +52,21 @@ def _match_boxes(boxes: Tensor, truth: Tensor, low: float, high: float, keep_bes
     dtype = work_dtype(boxes, truth)
     boxes, truth = dense(boxes, dtype), dense(truth, dtype)
     best = truth.new_zeros(counts[1]) if keep_best else None
-    native.core.match_boxes(boxes=boxes, truth=truth, low=low, high=high, truth_best=best, out=out)
+    native.core.match_boxes(
+        boxes=boxes, truth=truth, low=low, high=high, truth_best=best, out=out, overlaps=overlaps
+    )
     return out
+
+
+def match_with_overlaps(
+    boxes: Tensor, truth: Tensor, low: float, high: float, keep_best: bool
+) -> tuple[Tensor, Tensor]:
+    """`match_boxes`, and each box's best IoU. It is no registered op, so it is for eager code alone."""
+    checks.check_storage(boxes)
+    checks.check_storage(truth)
+    overlaps = boxes.new_zeros(len(boxes), dtype=work_dtype(boxes, truth))
+    with native.device_guard(boxes) if native.uses_cuda(boxes) else nullcontext():
+        return _match_boxes(boxes, truth, low, high, keep_best, overlaps), overlaps
 
 
 def _onnx(boxes: Tensor, truth: Tensor, low: float, high: float, keep_best: bool) -> Tensor:

@@ -49,7 +49,8 @@ void code_boxes(const Tensor& values, const Tensor& anchors, std::array<double, 
 }
 
 void match_boxes(const Tensor& boxes, const Tensor& truth, double low, double high,
-                 const std::optional<Tensor>& truth_best, const Tensor& out) {
+                 const std::optional<Tensor>& truth_best, const Tensor& out,
+                 const std::optional<Tensor>& overlaps) {
   const Call call(out);
   MatchBoxes p{};
   p.dtype = dtype_of(boxes.element);
@@ -58,6 +59,7 @@ void match_boxes(const Tensor& boxes, const Tensor& truth, double low, double hi
   p.truth = call.dense("truth", truth, boxes.work(), {p.truth_count, 4});
   p.truth_best = call.dense("truth_best", truth_best, boxes.work(), {p.truth_count});
   p.out = call.dense<int64_t>("out", out, kInt64, {p.count});
+  p.overlaps = call.dense("overlaps", overlaps, boxes.work(), {p.count});
   call.run([&](const auto& on) { match_boxes(p, on); });
 }
 
@@ -79,7 +81,7 @@ const Family family([](py::module_& module) {
   module.def("code_boxes", code_boxes, py::kw_only(), "values"_a, "anchors"_a, "weights"_a, "decode"_a,
              "out"_a);
   module.def("match_boxes", match_boxes, py::kw_only(), "boxes"_a, "truth"_a, "low"_a, "high"_a,
-             "truth_best"_a, "out"_a);
+             "truth_best"_a, "out"_a, "overlaps"_a);
   module.def("grid_anchors", grid_anchors, py::kw_only(), "base"_a, "rows"_a, "columns"_a, "stride_y"_a,
              "stride_x"_a, "offset"_a, "out"_a);
 });

@@ -15,6 +15,7 @@ struct MatchBoxes {
   // Each true box's best IoU, zero to begin with. Null unless the boxes that reach it are to be matched too.
   void* truth_best;
   int64_t* out;
+  void* overlaps;  // each box's best IoU; null if it is not wanted
 };
 
 template <class W>

@@ -65,7 +65,9 @@ __global__ void __launch_bounds__(kThreads) match_boxes_forward(const MatchBoxes
     }
     __syncthreads();
   }
-  if (flat_thread() < p.count) p.out[flat_thread()] = match_of(p, winner, most, is_best);
+  if (flat_thread() >= p.count) return;
+  p.out[flat_thread()] = match_of(p, winner, most, is_best);
+  if (p.overlaps) static_cast<W*>(p.overlaps)[flat_thread()] = most;
 }
 
 }  // namespace

@@ -36,6 +36,7 @@ void match(const MatchBoxes p, int64_t begin, int64_t end) {
       for (int lane = 0; lane < lesser(kLanes<W>, count - i); ++lane) {
         p.out[first + i + lane] = match_of<W>(p, winner[lane], most[lane], is_best[lane]);
       }
+      if (p.overlaps) store_up_to(static_cast<W*>(p.overlaps) + first + i, most, count - i);
     }
   });
 }
