@@ -1,10 +1,13 @@
 """`python -m roiops`: says what was built, and checks each op on each device against its reference."""
 
+import argparse
 import sys
+from collections.abc import Sequence
 
 import torch
 
 from roiops import reference
+from roiops._adapters.mmcv import link
 from roiops._runtime import native
 from roiops._runtime.transforms import each_tensor
 from roiops._samples import results, samples
@@ -34,7 +37,7 @@ def _architecture(entry: str) -> str:
     return f"sm_{number}" if real else f"sm_{number}+PTX"
 
 
-def main() -> int:
+def _check() -> int:
     cpu, cuda = native.core.cpu, native.core.cuda
     print(f"roiops on torch {torch.__version__}")
     available = ", ".join(cpu.instruction_sets())
@@ -56,5 +59,23 @@ def main() -> int:
     return int(failed)
 
 
+def main(arguments: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m roiops", description="With no command, says what was built and checks each op."
+    )
+    summary = "make an mmcv that has no compiled ops use ours, by writing mmcv/_ext.py"
+    linking = parser.add_subparsers(dest="command").add_parser("link-mmcv", help=summary, description=summary)
+    linking.add_argument("--undo", action="store_true", help="remove that file again")
+    options = parser.parse_args(arguments)
+    if options.command is None:
+        return _check()
+    try:
+        print(link.unlink() if options.undo else link.link())
+    except link.LinkError as error:
+        print(f"{linking.prog}: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))
