@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torchvision.models.detection._utils import Matcher
 
 from roiops import box_iou, match_boxes, reference
+from roiops._match_boxes import match_with_overlaps
 from tests.ops.helpers import (
     FLOATS,
     INF,
@@ -165,3 +166,12 @@ def test_bad_input_to_the_registered_op(each_device, changes, error, message):
 def test_too_many_boxes():
     with pytest.raises(ValueError, match=r"number of boxes.*at most"):
         match_boxes(torch.zeros(1, 4), torch.zeros(()).expand(2**31, 4), 0.3, 0.7)
+
+
+@each_dtype(WORKING)
+@pytest.mark.parametrize(("count", "truths"), [(1, 1), (131, 9), (1030, 2), (5, 0)])
+def test_the_best_overlaps_are_those_of_box_iou(device, count, truths, dtype):
+    boxes, truth = (random_boxes(each).to(device, dtype) for each in (count, truths))
+    labels, overlaps = match_with_overlaps(boxes, truth, 0.3, 0.7, True)
+    assert_same(labels, match_boxes(boxes, truth, 0.3, 0.7, True))
+    assert_same(overlaps, torch.nn.functional.pad(box_iou(boxes, truth), (0, 1)).amax(dim=1))

@@ -24,7 +24,7 @@ from tests.ops.tables import (
 
 
 def test_every_op_has_samples():
-    assert set(CALLS) == set(roiops.__all__) - {"base_anchors", "patch_torchvision"}
+    assert set(CALLS) == set(roiops.__all__) - {"base_anchors", "patch_mmcv", "patch_torchvision"}
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("roiops::")]
     assert {name.removeprefix("roiops::") for name in names} == set(SAMPLES)
 
