@@ -13,7 +13,7 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 ASAN = $(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)
 
 .PHONY: setup demo test sanitize lint format emulate benchmark package-check wheel-check gpu-check gpu-libraries
-.PHONY: clang-check oldest-check aarch64-check
+.PHONY: clang-check oldest-check aarch64-check mmcv-check mmcv-configs mmcv-benchmark
 
 setup: .venv/built
 
@@ -68,6 +68,15 @@ oldest-check:
 
 aarch64-check: setup
 	$(RUN) bash tools/aarch64-check.sh $(ARGS)
+
+mmcv-check: setup
+	$(RUN) bash tools/mmcv-check.sh $(ARGS)
+
+mmcv-configs: setup
+	$(RUN) SETS=onedl MODULE=tools.mmcv_configs bash tools/mmcv-check.sh
+
+mmcv-benchmark: setup
+	$(RUN) SETS=onedl MODULE=benchmarks.mmdetection bash tools/mmcv-check.sh
 
 # What the detector needs and a PyTorch image lacks, for a GPU machine with no network.
 GPU_PYTHON ?= 3.12

@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
 # Runs tests/mmdetection with the real packages, which it installs under build/ and links. They use this
 # Python's torch and test libraries.
-#   SETS  "onedl" for the maintained forks, "openmmlab" for the last releases of the originals; default both
-#   RUN   the Python module to run instead of the tests
+#   SETS    "onedl" for the maintained forks, "openmmlab" for the last releases of the originals; default both
+#   MODULE  the Python module to run instead of the tests
 # Arguments go to pytest, or to that module.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 declare -A packages=(
-  [onedl]="onedl-mmcv==2.3.6 onedl-mmengine==0.10.12 onedl-mmdetection==3.5.1 onedl-mmrotate==1.2.1"
+  [onedl]="onedl-mmcv==2.3.6 onedl-mmengine==0.10.12 onedl-mmdetection==3.5.1 onedl-mmrotate==1.2.1
+    imaug imageio lazy_loader scikit-image"
   [openmmlab]="mmcv-lite==2.1.0 mmengine==0.10.7 mmdet==3.3.0" # no MMRotate release accepts this mmdet
   [common]="addict pycocotools rich scipy six termcolor terminaltables yapf"
 )
@@ -30,5 +31,5 @@ for set in ${SETS:-onedl openmmlab}; do (
   export ROIOPS_MMCV=$set PYTHONPATH=$PWD:$PWD/build/mmcv/$set:$PWD/build/mmcv/common
   python -m roiops link-mmcv
   # shellcheck disable=SC2086
-  python -m ${RUN:-pytest tests/mmdetection} "$@"
+  python -m ${MODULE:-pytest tests/mmdetection} "$@"
 ) done

@@ -18,7 +18,7 @@ def doubles(*shape):
 
 
 def bilinear(maps, y, x):
-    """`[B, C, H, W]` at `[B, ...]` places in cells. As in mmcv, a place a cell or more before the map is constant."""
+    """`[B, C, H, W]` at `[B, ...]` places in cells. As in mmcv, it is flat from a cell before the map on."""
     height, width = maps.shape[2:]
     total = 0
     for row, column in itertools.product((y.floor(), y.floor() + 1), (x.floor(), x.floor() + 1)):

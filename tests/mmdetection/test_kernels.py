@@ -84,6 +84,13 @@ def test_box_iou_rotated(device, mode, clockwise):
     assert_close(paired, expected.diagonal(), atol=1e-4, rtol=0)
 
 
+def test_a_column_of_scores_after_rotated_boxes_is_not_read(device):
+    boxes, scores = turned_boxes(40), torch.rand(40)
+    scored = torch.cat([boxes, scores[:, None]], dim=1)
+    assert_close(ops.box_iou_rotated(scored, boxes), ops.box_iou_rotated(boxes, boxes))
+    assert_close(ops.nms_rotated(scored, scores, 0.1)[1], ops.nms_rotated(boxes, scores, 0.1)[1])
+
+
 @pytest.mark.parametrize("clockwise", [True, False])
 @pytest.mark.parametrize("labelled", [False, True])
 def test_nms_rotated_ignores_its_labels(device, labelled, clockwise):

@@ -22,7 +22,7 @@ from tests.mmdetection.helpers import boxes_on_a_grid, needs_mmrotate, turned_bo
 
 
 def compare(call, fused, **tolerances):
-    """`fused` says whether the patched call must do without `mmcv._ext` and the matrix of IoUs, or use them."""
+    """`fused` says whether the patched call does without `mmcv._ext` and the matrix of IoUs."""
     expected = call()
     spies = {name: mock.Mock(wraps=function) for name, function in ext.KERNELS.items()}
     from mmdet.models.task_modules.assigners import iou2d_calculator as calculators

@@ -19,18 +19,19 @@ each_model = pytest.mark.parametrize(
 )
 
 
-def batch(rotated):
+def batch(name):
     samples = []
     for shift in (0, 9):
-        if rotated:
+        if CONFIGS[name][0] == "mmrotate":
             from mmrotate.structures import RotatedBoxes
 
             boxes = RotatedBoxes(torch.tensor([[50.0 + shift, 40, 60, 30, 0.4], [100, 80, 70, 50, -0.9]]))
         else:
             boxes = torch.tensor([[10.0 + shift, 12, 70, 60], [40, 20, 155, 125]])
-        masks = BitmapMasks((torch.rand(2, *SIZE) > 0.5).byte().numpy(), *SIZE)
         sample = DetDataSample(metainfo={"img_shape": SIZE, "ori_shape": SIZE, "scale_factor": (1.0, 1.0)})
-        sample.gt_instances = InstanceData(bboxes=boxes, labels=torch.tensor([1, 3]), masks=masks)
+        sample.gt_instances = InstanceData(bboxes=boxes, labels=torch.tensor([1, 3]))
+        if name == "mask_rcnn":
+            sample.gt_instances.masks = BitmapMasks((torch.rand(2, *SIZE) > 0.5).byte().numpy(), *SIZE)
         samples.append(sample)
     return {"inputs": list(torch.randint(256, (2, 3, *SIZE), dtype=torch.uint8)), "data_samples": samples}
 
@@ -46,9 +47,7 @@ def model(name):
 def losses_and_gradients(model, name):
     torch.manual_seed(1)
     model.train().zero_grad()
-    total, losses = model.parse_losses(
-        model(**model.data_preprocessor(batch("mmrotate" in CONFIGS[name]), True), mode="loss")
-    )
+    total, losses = model.parse_losses(model(**model.data_preprocessor(batch(name), True), mode="loss"))
     total.backward()
     return losses, {key: value.grad for key, value in model.named_parameters() if value.requires_grad}
 
@@ -71,10 +70,10 @@ def test_a_training_step(model, name):
 def test_inference(model, name):
     def detections():
         torch.manual_seed(1)
+        images = 1 if name == "guided_anchoring" else 2  # mmcv's masked convolution takes only one
+        data = {key: value[:images] for key, value in batch(name).items()}
         with torch.no_grad():
-            found = [
-                each.pred_instances for each in model.eval().test_step(batch("mmrotate" in CONFIGS[name]))
-            ]
+            found = [each.pred_instances for each in model.eval().test_step(data)]
         return [{key: getattr(value, "tensor", value) for key, value in each.items()} for each in found]
 
     expected = detections()

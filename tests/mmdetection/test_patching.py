@@ -60,7 +60,8 @@ sys.modules["mmdet"] = sys.modules["mmrotate"] = None
 roiops.patch_mmcv()
 from mmcv.ops import batched_nms, nms
 boxes, scores = torch.tensor([[0.0, 0, 9, 9]] * 2), torch.tensor([1.0, 2])
-print(nms(boxes, scores, 0.5)[1].tolist(), batched_nms(boxes, scores, scores, {"iou_threshold": 0.5})[1].tolist())
+print(nms(boxes, scores, 0.5)[1].tolist(), end=" ")
+print(batched_nms(boxes, scores, scores, {"iou_threshold": 0.5})[1].tolist())
 """
     assert python("-c", script, first_on_path=unlinked.parent).splitlines()[-1] == "[1] [1, 0]"
 
@@ -81,7 +82,8 @@ def test_compiled_ops_keep_all_that_we_have_no_kernel_for():
 
 
 def test_undo_restores_everything_and_a_second_call_is_harmless():
-    from mmdet.models import MaxIoUAssigner, SingleRoIExtractor
+    from mmdet.models import SingleRoIExtractor
+    from mmdet.models.task_modules import MaxIoUAssigner
 
     def state():
         return batched_nms.__code__, MaxIoUAssigner.assign, SingleRoIExtractor.forward, list(sys.meta_path)
@@ -97,7 +99,7 @@ def test_undo_restores_everything_and_a_second_call_is_harmless():
 
 
 def test_a_layer_that_is_built_differently_is_left_alone_with_a_warning(monkeypatch):
-    from mmdet.models import MaxIoUAssigner
+    from mmdet.models.task_modules import MaxIoUAssigner
 
     monkeypatch.setattr(MaxIoUAssigner, "assign", older := lambda self, bboxes, gt_bboxes: None)
     with pytest.warns(UserWarning, match="MaxIoUAssigner as it is"), roiops.patch_mmcv():

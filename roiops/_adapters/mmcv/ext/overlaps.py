@@ -12,12 +12,13 @@ _CORNERS = 8  # of both boxes, and the most that their overlap has
 
 
 def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
+    """As mmcv's on the CPU, it reads five columns. MMRotate's scoring passes scores in a sixth."""
     if mode_flag not in (0, 1):
         raise NotServed.naming(f"box_iou_rotated with mode_flag {mode_flag}")
     if ious.numel():
         over = "first" if mode_flag else "union"
-        found = _box_iou_rotated.box_iou_rotated(in_degrees(boxes1), in_degrees(boxes2), bool(aligned), over)
-        ious.copy_(found.view_as(ious))
+        first, second = in_degrees(boxes1[:, :5]), in_degrees(boxes2[:, :5])
+        ious.copy_(_box_iou_rotated.box_iou_rotated(first, second, bool(aligned), over).view_as(ious))
 
 
 def diff_iou_rotated_sort_vertices_forward(vertices: Tensor, mask: Tensor, num_valid: Tensor) -> Tensor:

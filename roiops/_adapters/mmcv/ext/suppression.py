@@ -80,4 +80,4 @@ def nms_rotated(
     """As mmcv's on CUDA, it ignores the labels, and keeps both boxes at an IoU equal to the threshold."""
     if not dets.numel():
         return dets.new_empty(0, dtype=torch.int64)
-    return _nms_rotated.nms_rotated(in_degrees(dets[:, :5] if multi_label else dets), scores, iou_threshold)
+    return _nms_rotated.nms_rotated(in_degrees(dets[:, :5]), scores, iou_threshold)
