@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from mmdet.datasets import CocoDataset
 from PIL import Image, ImageDraw
 
 from tests.mmdetection.helpers import needs_mmrotate, python, shipped
@@ -11,7 +12,8 @@ from tests.mmdetection.models import CONFIGS, small_config
 
 def write_scenes(folder):
     """Four images of a box each, labelled as COCO and as DOTA."""
-    coco = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "person"}]}
+    classes = [{"id": number, "name": name} for number, name in enumerate(CocoDataset.METAINFO["classes"], 1)]
+    coco = {"images": [], "annotations": [], "categories": classes}
     (folder / "labels").mkdir()
     for index in range(4):
         left, right = 10 + 8 * index, 70 + 8 * index
