@@ -19,7 +19,6 @@ _NEEDS = {
     "line_nms": ["CLRHead"],
     "roi_pool": ["RoIPool"],
     "deform_roi_pool": ["DeformRoIPoolPack", "ModulatedDeformRoIPoolPack"],
-    "sync_bn": ["MMSyncBN"],
     "active_rotated_filter": ["S2ARefineHead"],
     "rotated_feature_align": ["FRM"],
     "riroi_align_rotated": ["RiRoIAlignRotated"],

@@ -6,7 +6,8 @@ import pytest
 import torch
 from mmcv import _ext, ops
 from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
-from torch.nn.functional import conv2d, cross_entropy, one_hot
+from mmcv.ops.sync_bn import SyncBatchNormFunction
+from torch.nn.functional import batch_norm, conv2d, cross_entropy, one_hot
 from torch.testing import assert_close
 from torchvision.ops import sigmoid_focal_loss
 
@@ -171,3 +172,20 @@ def test_masked_convolution(device, kernel, padding):
         torch.randn(1, 6, 7),
     )
     assert_close(layer(x, mask), layer(x) * (mask > 0))
+
+
+@pytest.mark.parametrize("mode", ["default", "N"])
+@pytest.mark.parametrize(("images", "dtype"), [(3, torch.float32), (3, torch.float16), (0, torch.float32)])
+def test_synchronised_batch_norm_in_one_process(device, images, dtype, mode):
+    inputs = (2 + torch.randn(images, 4, 5, 2)).to(dtype), torch.randn(4), torch.randn(4)
+    ours = torch.rand(2, 4)
+    theirs = ours.clone()
+
+    def normalise(x, weight, bias):
+        return SyncBatchNormFunction.apply(x, *ours, weight, bias, 0.1, 1e-3, None, 1, mode)
+
+    def expected(x, weight, bias):
+        return batch_norm(x.float(), *theirs, weight, bias, True, 0.1, 1e-3).to(dtype)
+
+    assert_close(with_gradients(normalise, *inputs), with_gradients(expected, *inputs))
+    assert_close(ours, theirs)

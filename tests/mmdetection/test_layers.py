@@ -266,3 +266,15 @@ def test_unusual_assignments_go_to_the_original():
     expected = other()
     with roiops.patch_mmcv():
         assert_close(other(), expected, atol=0, rtol=0)
+
+
+def test_torch_compile_gives_the_same():
+    inputs, module = detections(), extractor()
+    calls = [
+        lambda: batched_nms(*inputs, {"iou_threshold": 0.5}),
+        lambda: module([torch.ones(1, 3, 9, 9)] * 4, torch.tensor([[0.0, 1, 1, 300, 300]])),
+        assigned(MaxIoUAssigner(0.5, 0.4), inputs[0], inputs[0][:4]),
+    ]
+    expected = [call() for call in calls]
+    with roiops.patch_mmcv():
+        assert_close([torch.compile(call, backend="eager")() for call in calls], expected)

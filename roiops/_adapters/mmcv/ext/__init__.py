@@ -16,6 +16,7 @@ from roiops._adapters.mmcv.ext import (
     overlaps,
     pooling,
     suppression,
+    sync_bn,
 )
 
 
@@ -39,7 +40,7 @@ KERNELS = _by_name(
     pooling.roi_align_rotated_backward,
 )
 # These are made of torch's and torchvision's ops.
-FORMULAS = _by_name(
+_FORMULAS = _by_name(
     attention.ms_deform_attn_forward,
     attention.ms_deform_attn_backward,
     deform_conv.deform_conv_forward,
@@ -54,10 +55,15 @@ FORMULAS = _by_name(
     masked_conv.masked_im2col_forward,
     masked_conv.masked_col2im_forward,
     overlaps.diff_iou_rotated_sort_vertices_forward,
+    sync_bn.sync_bn_forward_mean,
+    sync_bn.sync_bn_forward_var,
+    sync_bn.sync_bn_forward_output,
+    sync_bn.sync_bn_backward_param,
+    sync_bn.sync_bn_backward_data,
 )
 _SERVED = {
     **KERNELS,
-    **FORMULAS,
+    **_FORMULAS,
     **dict.fromkeys(["get_compiler_version", "get_compiling_cuda_version"], get_compiler_version),
 }
 
