@@ -73,7 +73,7 @@ mmcv-check: setup
 	$(RUN) bash tools/mmcv-check.sh $(ARGS)
 
 mmcv-configs: setup
-	$(RUN) SETS=onedl MODULE=tools.mmcv_configs bash tools/mmcv-check.sh
+	$(RUN) MODULE=tools.mmcv_configs bash tools/mmcv-check.sh
 
 mmcv-benchmark: setup
 	$(RUN) SETS=onedl MODULE=benchmarks.mmdetection bash tools/mmcv-check.sh

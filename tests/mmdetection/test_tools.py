@@ -1,6 +1,7 @@
 """The shipped `train.py` and `test.py`, unchanged, with only the link."""
 
 import json
+import os
 
 import pytest
 from mmdet.datasets import CocoDataset
@@ -48,10 +49,6 @@ def test_train_then_test(tmp_path, name, metric):
     config.dump(path := str(tmp_path / "config.py"))
     python(shipped(package, "tools/train.py"), path)
     # The original mmengine puts objects in its checkpoints that torch no longer loads by default.
-    report = python(
-        shipped(package, "tools/test.py"),
-        path,
-        tmp_path / "run/epoch_1.pth",
-        TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1",
-    )
+    loading = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} if os.environ["ROIOPS_MMCV"] == "openmmlab" else {}
+    report = python(shipped(package, "tools/test.py"), path, tmp_path / "run/epoch_1.pth", **loading)
     assert f"{metric}: " in report
