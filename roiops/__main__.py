@@ -54,7 +54,7 @@ def _check() -> int:
     failed = False
     for device in ["cpu", *(f"cuda:{index}" for index in gpus if cuda is not None)]:
         for name, failure in _failures(device).items():
-            print(f"{device:8}{name:20}{f'FAILED: {failure}' if failure else 'ok'}")
+            print(f"{device:8}{name:27}{f'FAILED: {failure}' if failure else 'ok'}")
             failed |= bool(failure)
     return int(failed)
 
