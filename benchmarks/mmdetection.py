@@ -59,7 +59,7 @@ _CASES: dict[str, Callable[[], Call]] = {
     "`SingleRoIExtractor`, 1,000 RoIs, 256 channels": _extractor,
     "`batched_nms`, 5,000 boxes on 5 levels": lambda: _nms(5000, 5, 0.7),
     "`batched_nms`, 30,000 boxes of 80 classes": lambda: _nms(30_000, 80, 0.5),
-    "`MaxIoUAssigner`, 268,569 anchors, 20 true boxes": _assigner,
+    "`MaxIoUAssigner`, 268,569 anchors, 20 objects": _assigner,
 }
 
 

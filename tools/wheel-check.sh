@@ -30,7 +30,7 @@ if ((${#pythons[@]} == 0)); then
     [[ -x $folder/bin/pip ]] || "$python" -m venv "$folder"
     pythons+=("$folder/bin/python")
     "${pythons[-1]}" -m pip install --quiet --no-compile "torch==${release%/*}" "torchvision==${release#*/}" \
-      numpy pytest hypothesis pybind11 onnx onnxscript onnxruntime
+      numpy pytest hypothesis shapely pybind11 onnx onnxscript onnxruntime
   done
 fi
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from detector.cli.arguments import DATA_HELP, number
 from detector.model.config import POOLERS, ModelConfig
-from detector.training.config import METHODS, TrainConfig
+from detector.training.config import DEFAULT_TRAINING, METHODS, TrainConfig
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,7 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         ("--seed", number(int, 0, 2**32 - 1), "the source of all randomness"),
         ("--checkpoint-every", number(int, 1, 10**9), "steps between checkpoints"),
     ):
-        default = getattr(TrainConfig, flag[2:].replace("-", "_"))
+        name = flag[2:].replace("-", "_")
+        default = DEFAULT_TRAINING.get(name, getattr(TrainConfig, name))
         add(flag, metavar="N", type=kind, help=f"{text} (usually {default})")
     add("--min-size", metavar="N", type=number(int, 32, 4096), help="an image's short side (default: fitted)")
     add("--trunk", metavar="NAME", help=f"a timm model with a stride-16 stage (default: {ModelConfig.trunk})")
