@@ -4,6 +4,7 @@ project(roiops LANGUAGES CXX)
 
 include(csrc/core.cmake)
 roiops_add_module(_core)
+roiops_add_instruction_set(_core baseline 16)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_compile_definitions(_core PRIVATE ROIOPS_X86)

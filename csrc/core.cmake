@@ -26,7 +26,7 @@ function(roiops_add_instruction_set module name vector_bytes)
   target_link_libraries(${module} PRIVATE ${module}_${name})
 endfunction()
 
-# The bindings and the CPU kernels, for the baseline instruction set.
+# The bindings and the CPU code. The caller adds the vector kernels.
 function(roiops_add_module module)
   Python_add_library(${module} MODULE WITH_SOABI ${ROIOPS_BINDINGS} ${ROIOPS_CPU_SOURCES})
   target_compile_definitions(${module} PRIVATE ROIOPS_MODULE=${module})
@@ -36,5 +36,4 @@ function(roiops_add_module module)
   else()
     message(WARNING "This compiler has no OpenMP, so the CPU kernels will use one thread")
   endif()
-  roiops_add_instruction_set(${module} baseline 16)
 endfunction()

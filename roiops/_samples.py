@@ -73,7 +73,7 @@ def samples(count: int = 20, channels: int = 3, seed: int = 0) -> Samples:
         "match_boxes": [(boxes, boxes[:few] + 3, 0.3, 0.7, True), (boxes.long(), others.double(), 0.1, 0.2)],
         "paste_masks": [
             (parts[0, :3, None, :5, :5].contiguous(), boxes[:3] / 8, (9, 7)),
-            (half_parts[:, :1, :9, :9], others[:2].double(), 40),
+            (half_parts[:, :1, :9, :9], others[:2].double(), 70),
         ],
         "grid_anchors": [(boxes[:3], (few, 5), (16.0, 8.0), 0.5), (boxes[:1].double(), 2, 4)],
         "box_iou": [(boxes, others[:few]), (pairs[:, :few].double(), others.long(), "xywh")],

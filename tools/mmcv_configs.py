@@ -10,8 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tabulate import tabulate
-
 # Every use of mmcv.ops in the two packages that leads to a function that we lack, by the names in a config.
 _NEEDS = {
     "carafe": ["carafe", "FPN_CARAFE"],
@@ -45,6 +43,8 @@ def _names(node: Any) -> Iterator[str]:
 
 
 def _count(package: str, folder: Path) -> None:
+    from tabulate import tabulate
+
     lacking: Counter[tuple[str, str]] = Counter()
     total, unread = 0, []
     for path in sorted(path for path in folder.rglob("*.py") if "_base_" not in path.parts):

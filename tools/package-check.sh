@@ -6,7 +6,9 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 python setup.py --quiet sdist --dist-dir "$work"
-ROIOPS_CUDA=0 python -m pip install --quiet --no-deps --target "$work/site" "$work"/roiops-*.tar.gz
+# Speed does not matter here, and less optimisation shortens the build.
+ROIOPS_CUDA=0 CMAKE_ARGS=-DCMAKE_CXX_FLAGS_RELEASE=-O1 \
+  python -m pip install --quiet --no-deps --target "$work/site" "$work"/roiops-*.tar.gz
 cd "$work/site"
 python -m roiops | tee "$work/report"
 grep -q 'CUDA: not built' "$work/report"

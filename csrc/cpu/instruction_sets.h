@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
-// X(namespace, ...) for each set that was built, from the narrowest. Tests add one that runs anywhere.
+// X(namespace, ...) for each set that was built, from the narrowest. The tests' module has its own.
 #if defined(ROIOPS_X86)
 #define ROIOPS_EACH_SET(X, ...) X(baseline, __VA_ARGS__) X(avx2, __VA_ARGS__) X(avx512, __VA_ARGS__)
-#elif defined(ROIOPS_EXTRA_ISA)
-#define ROIOPS_EACH_SET(X, ...) X(baseline, __VA_ARGS__) X(ROIOPS_EXTRA_ISA, __VA_ARGS__)
+#elif defined(ROIOPS_TEST_ISA)
+#define ROIOPS_EACH_SET(X, ...) X(ROIOPS_TEST_ISA, __VA_ARGS__)
 #else
 #define ROIOPS_EACH_SET(X, ...) X(baseline, __VA_ARGS__)
 #endif

@@ -14,7 +14,7 @@ def paste_masks(masks: Tensor, boxes: Tensor, image_size: int | Sequence[int]) -
     low, high = boxes.detach().to(work(boxes)).chunk(2, dim=1)
     reach = (high - low) / 2 * ((masks.shape[-1] + 2) / masks.shape[-1])
     grown = torch.cat([(high + low) / 2 - reach, (high + low) / 2 + reach], dim=1)
-    images = masks.new_zeros((len(masks), 1, height, width))
+    images = pad(masks[:, :, :0, :0], [0, width, 0, height])  # zeros that depend on `masks`, for autograd
     for index, box in enumerate(grown):
         if not box.isfinite().all():
             continue

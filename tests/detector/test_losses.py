@@ -56,10 +56,7 @@ def test_head_decodes_the_deltas_that_it_is_trained_towards():
     logits, deltas = torch.tensor([[0.25, 0.75]]).log(), torch.tensor([[[1, 0, 0, 5 * math.log(2)]]])
     losses = Head.loss(regions, logits, deltas, [Examples(torch.tensor([0]), torch.tensor([1]), truth)])
     assert losses["loss_box_reg"].item() == pytest.approx(0, abs=1e-6)
-    boxes, labels, scores = Head.decode(regions, logits.exp(), deltas, 0.05)
-    assert labels.tolist() == [[1]]
-    torch.testing.assert_close(boxes[:, 0], truth)
-    torch.testing.assert_close(scores, torch.tensor([[0.75]]))
+    torch.testing.assert_close(Head.decode(regions, deltas)[:, 0], truth)
 
 
 def test_pooled_regions_are_the_cells_that_pooling_reads():

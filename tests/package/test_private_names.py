@@ -7,7 +7,7 @@ from pathlib import Path
 
 import roiops
 
-PRIVATE = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
+PRIVATE = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch(\.\w+)* import .*\b_[a-zA-Z]")
 
 
 def test_they_live_in_one_module():
