@@ -16,9 +16,8 @@ import roiops
 from benchmarks import pooling
 from benchmarks.inputs import HEIGHT, STRIDE, WIDTH, Proposals, seeded
 from benchmarks.timing import Side
-from benchmarks.work import OURS, TORCHVISION, Case, Work
+from benchmarks.work import OURS, TORCHVISION, UPRIGHT, Case, Work
 
-UPRIGHT = "roi_align at angle 0"
 _BINS = 7
 _close = partial(torch.testing.assert_close, rtol=1e-4, atol=2e-3)
 

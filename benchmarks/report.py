@@ -9,10 +9,10 @@ from operator import sub
 from statistics import median
 from typing import Any
 
-from benchmarks.work import FEWER_BOXES, FILL, FLOOR, OURS, TORCHVISION, WITHOUT
+from benchmarks.work import FEWER_BOXES, FILL, FLOOR, OURS, TORCHVISION, UPRIGHT, WITHOUT
 
 Record = dict[str, Any]
-_YARDSTICKS = (FILL, FEWER_BOXES, WITHOUT)
+_YARDSTICKS = (FILL, FEWER_BOXES, WITHOUT, UPRIGHT)
 
 
 def seconds(case: Record, side: str) -> float:

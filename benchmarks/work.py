@@ -21,6 +21,7 @@ OURS, TORCHVISION, OPENVINO, ONNXRUNTIME = "roiops", "torchvision", "OpenVINO", 
 OPENCV = "OpenCV"
 ONE_THREAD, FEWER_BOXES = "roiops on 1 thread", "a tenth of the boxes"
 WITHOUT = "the same without them"
+UPRIGHT = "roi_align at angle 0"
 ATOMIC = "roiops by default"  # the backward pass that need not be deterministic
 FILL = "filling the output"  # a side that has no result to check
 FLOOR = "the memory floor"  # not a side, but a limit can name it

@@ -69,8 +69,8 @@ def stages(architecture: str, cores: int, out: Path) -> list[list[Step]]:
             Step("self-check", 60, "checks.log", _python("roiops", OMP_NUM_THREADS="1")),
             Step("training and graph replay", 150, "checks.log", training),
         ],
-        [Step("op timings", 130, "checks.log", benchmarks())],
-        [Step("patched detector timings", 70, "checks.log", benchmarks("--model"))],
+        [Step("op timings", 190, "checks.log", benchmarks())],
+        [Step("patched detector timings", 100, "checks.log", benchmarks("--model"))],
         [_sanitizer("memcheck"), _sanitizer("racecheck")],
         [Step("sweep timings", 120, "checks.log", benchmarks("--sweep"))],
     ]
