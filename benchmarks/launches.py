@@ -27,6 +27,7 @@ _HEADS = [
 ]
 _NETWORK = {"backbone", "head", "rpn.head", *_HEADS}
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "sym_size", "is_pinned"}
+_FREE |= {"unsafe_split_with_sizes"}  # views that autograd does not track
 _FREE |= {"pin_memory", "_pin_memory"}  # part of an upload, which is counted
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _WAITING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}

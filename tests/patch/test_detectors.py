@@ -173,6 +173,31 @@ def test_detections_carry_a_gradient_and_may_be_changed_in_place(kind):
     assert all(value.any() for value in compare(attack).values())
 
 
+@every_kind
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_changing_one_images_results_leaves_a_loss_on_anothers_valid(kind, mode):
+    def learn():
+        with mode():
+            detections = model(images)
+        weight, loss = torch.tensor(0.5, requires_grad=True), 0
+        for found in detections:
+            for key, values in found.items():
+                if key in ("boxes", "scores"):
+                    values *= weight
+                loss = loss + (values.clamp_(max=20) * weight).square().sum()
+        return {"loss": loss, "gradient": torch.autograd.grad(loss, weight)[0]}
+
+    model, images = build(kind).eval(), batch(kind)[0]
+    assert all(value > 0 for value in compare(learn).values())
+
+
+@every_family
+def test_inference_mode(kind):
+    model, images = build(kind), batch(kind)[0]
+    with torch.inference_mode():
+        compare(lambda: detect(model, images))
+
+
 @every_family
 def test_double_precision(kind):
     model, (images, targets) = build(kind).double(), batch(kind)

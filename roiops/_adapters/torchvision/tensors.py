@@ -63,10 +63,13 @@ def padded_rows(counts: Sequence[int]) -> np.ndarray:
 
 
 def parts(joined: Tensor, counts: Sequence[int]) -> list[Tensor]:
-    """As `split`, whose results autograd would not let a caller change in place."""
-    return [
-        joined[start : start + count] for start, count in zip(starts(counts).tolist(), counts, strict=True)
-    ]
+    """As `split`, but to autograd the parts are separate tensors, so a caller may change each in place.
+
+    No backward pass may read `joined` itself, since it would not notice such a change.
+    """
+    if joined.requires_grad:
+        return list(joined.unsafe_split_with_sizes(counts))
+    return [part.data for part in joined.split_with_sizes(counts)]
 
 
 def pick(rows: Tensor, index: Tensor) -> Tensor:

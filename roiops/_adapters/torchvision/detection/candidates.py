@@ -67,4 +67,5 @@ def survivors(
 
 def kept(counts: list[int], *padded: Tensor) -> list[list[Tensor]]:
     """Each of `padded` as a list of its images' rows."""
-    return [[values[image, :count] for image, count in enumerate(counts)] for values in padded]
+    runs = [length for count in counts for length in (count, padded[0].shape[1] - count)]
+    return [tensors.parts(values.flatten(0, 1), runs)[::2] for values in padded]
