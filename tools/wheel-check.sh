@@ -35,7 +35,7 @@ if ((${#pythons[@]} == 0)); then
 fi
 
 # Beside the installed package, the tests cannot import the checkout's.
-cp -r tests pyproject.toml "$work/site"
+cp -r tests benchmarks pyproject.toml "$work/site"
 status=0
 for each in "${pythons[@]}"; do
   each=$(realpath --no-symlinks "$(command -v "$each")")
