@@ -235,6 +235,9 @@ def markdown(run: Record) -> str:
             header = ["Case", "Size", OURS, peer, "Faster", "Target", "Peak MB, ours / theirs", "Over floor"]
             rows = [_row(case, peer, bandwidth) for case in device["cases"] if peer in case["sides"]]
             parts.append(markdown_table([header, *rows]))
+        if alone := [case for case in device["cases"] if len(case["sides"]) == 1]:
+            rows = [[case["name"], case["size"], duration(seconds(case, OURS))] for case in alone]
+            parts.append(markdown_table([["Case with no peer installed", "Size", OURS], *rows]))
         if rows := [row for case in device["cases"] for row in _limit_rows(case, bandwidth)]:
             parts.append(
                 markdown_table([["Case", "Size", "Against", OURS, "That", "Ratio", "At most"], *rows], 3)

@@ -70,6 +70,11 @@ def growth(count: int, aspect: float, _: Proposals, device: str) -> Work:
     return Work(sides, inputs[OURS], check)
 
 
+def has_peer() -> bool:
+    """torchvision 0.26 has no rotated IoU."""
+    return hasattr(torch.ops.torchvision, "box_iou_rotated")
+
+
 def iou(rows: int, columns: int, heaped: bool, _: Proposals, device: str) -> Work:
     first, second = (boxes.to(device) for boxes in scene(max(columns, rows * _PER_OBJECT))[:2])
     first, second = first[:rows], second[:columns]
@@ -77,8 +82,9 @@ def iou(rows: int, columns: int, heaped: bool, _: Proposals, device: str) -> Wor
         first[:, :2] %= 4
         second[:, :2] %= 4
     theirs = partial(torchvision.ops.box_iou, fmt="cxcywhr")
+    sides = pair(partial(roiops.box_iou_rotated, first, second), partial(theirs, first, second))
     return Work(
-        pair(partial(roiops.box_iou_rotated, first, second), partial(theirs, first, second)),
+        sides if has_peer() else {OURS: sides[OURS]},
         [first, second],
         partial(torch.testing.assert_close, rtol=0, atol=1e-4, check_dtype=False),
         lambda: theirs(first.double(), second.double()),

@@ -72,7 +72,7 @@ def _time_case(case: Case, work: Work, clock: timing.Clock, seconds: float, targ
     warm_ups = {
         name: 1 + timing.warm_up(side, _WARM_UP * seconds - first[name]) for name, side in work.sides.items()
     }
-    slowest = max(spent for name, spent in first.items() if name != OURS)
+    slowest = max((spent for name, spent in first.items() if name != OURS), default=0)
     # A slow peer gets fewer rounds, or it would take most of the run.
     rounds = (1 if slowest > 0.1 else 3) if case.axis else (3 if slowest > 0.5 else None)
     times = timing.alternate(work.sides, timing.repeating(clock, work.calls), seconds, rounds)

@@ -121,6 +121,14 @@ def test_absent_engines_are_noted(command, monkeypatch, capsys):
     assert "OpenVINO is not installed" in capsys.readouterr().out
 
 
+def test_a_case_whose_only_peer_is_absent_is_timed_alone(command, monkeypatch, capsys):
+    monkeypatch.setattr("benchmarks.soft_nms.opencv_version", lambda: None)
+    monkeypatch.setattr("benchmarks.rotated.has_peer", lambda: False)
+    assert command("--only", "soft_nms, linear", "box_iou_rotated, few") == 0
+    table = capsys.readouterr().out.partition("Case with no peer installed")[2]
+    assert "soft_nms, linear" in table and "box_iou_rotated, few boxes" in table
+
+
 def test_telemetry_is_off_before_an_engine_is_imported(monkeypatch):
     names = ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY")
     monkeypatch.setattr(engines, "os", SimpleNamespace(environ=(environment := dict.fromkeys(names, "0"))))

@@ -368,7 +368,9 @@ def test_box_iou_reads_torchvisions_formats(each_device, fmt):
     assert_near(box_iou(first, second, fmt), expected)
     assert_near(box_iou(first.float().view(2, 10, -1), second.float(), fmt), expected.float().view(2, 10, 30))
     assert_near(reference.box_iou(first, second, fmt), expected)
-    assert_near(torchvision.ops.box_iou(first.cpu(), second.cpu(), fmt).double(), expected, rtol=0, atol=1e-4)
+    if hasattr(torch.ops.torchvision, "box_iou_rotated"):  # 0.26 only converts these formats
+        theirs = torchvision.ops.box_iou(first.cpu(), second.cpu(), fmt)
+        assert_near(theirs.double(), expected, rtol=0, atol=1e-4)
 
 
 @each_format
