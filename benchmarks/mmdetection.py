@@ -11,7 +11,6 @@ from statistics import median
 from typing import Any
 
 import torch
-from tabulate import tabulate
 
 import roiops
 from benchmarks.inputs import detector_boxes, seeded
@@ -90,6 +89,8 @@ def _milliseconds(call: Call) -> dict[str, float]:
 def main() -> None:
     torch.set_num_threads(1)
     rows = [{"ms, one thread": name, **_milliseconds(make())} for name, make in _CASES.items()]
+    from tabulate import tabulate  # not at the top: measuring does without it
+
     print(tabulate(rows, headers="keys", tablefmt="github", floatfmt=".1f"))
 
 
