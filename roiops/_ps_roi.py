@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from roiops import _roi_align, _roi_pool
 from roiops._arguments import as_rois, int_pair
 from roiops._linear_pooling import register_linear
 from roiops._pooling import Kind
-from roiops._runtime import checks
+from roiops._pooling_module import PoolingModule
 
 torch.fx.wrap("as_rois")
 torch.fx.wrap("int_pair")
@@ -58,40 +58,24 @@ def ps_roi_pool(
     return _pool_op(input, rois, size, spatial_scale)
 
 
-class PSRoIAlign(nn.Module):
+class PSRoIAlign(PoolingModule):
     """`ps_roi_align` as a module."""
 
     def __init__(
         self, output_size: int | tuple[int, int] | list[int], spatial_scale: float, sampling_ratio: int
     ) -> None:
-        super().__init__()
-        checks.require_number("spatial_scale", spatial_scale)
-        self.output_size = output_size
-        self.spatial_scale = float(spatial_scale)
+        super().__init__(output_size, spatial_scale)
         self.sampling_ratio = sampling_ratio
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return ps_roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio)
 
-    def extra_repr(self) -> str:
-        names = ("output_size", "spatial_scale", "sampling_ratio")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
-
-class PSRoIPool(nn.Module):
+class PSRoIPool(PoolingModule):
     """`ps_roi_pool` as a module."""
-
-    def __init__(self, output_size: int | tuple[int, int] | list[int], spatial_scale: float) -> None:
-        super().__init__()
-        checks.require_number("spatial_scale", spatial_scale)
-        self.output_size = output_size
-        self.spatial_scale = float(spatial_scale)
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return ps_roi_pool(input, rois, self.output_size, self.spatial_scale)
-
-    def extra_repr(self) -> str:
-        return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
 
 
 def _onnx_each_bin(level: Tensor, images: Tensor, down: Tensor, across: Tensor, ratio: int) -> Tensor:

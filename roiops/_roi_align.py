@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from roiops._arguments import as_rois, int_pair
 from roiops._linear_pooling import register_linear
+from roiops._pooling_module import PoolingModule
 from roiops._runtime import checks, onnx
 
 torch.fx.wrap("as_rois")
@@ -42,7 +43,7 @@ def roi_align(
     return _op(input, rois, size, spatial_scale, sampling_ratio, aligned)
 
 
-class RoIAlign(nn.Module):
+class RoIAlign(PoolingModule):
     """`roi_align` as a module."""
 
     def __init__(
@@ -52,19 +53,12 @@ class RoIAlign(nn.Module):
         sampling_ratio: int,
         aligned: bool = False,
     ) -> None:
-        super().__init__()
-        checks.require_number("spatial_scale", spatial_scale)
-        self.output_size = output_size
-        self.spatial_scale = float(spatial_scale)
+        super().__init__(output_size, spatial_scale)
         self.sampling_ratio = sampling_ratio
         self.aligned = aligned
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
-
-    def extra_repr(self) -> str:
-        names = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 
 def checked_ratio(sampling_ratio: int) -> int:

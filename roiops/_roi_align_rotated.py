@@ -1,13 +1,13 @@
 """RoIAlign in rotated boxes."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from roiops._arguments import as_rois, int_pair
 from roiops._linear_pooling import register_linear
 from roiops._pooling import Kind
+from roiops._pooling_module import PoolingModule
 from roiops._roi_align import checked_ratio
-from roiops._runtime import checks
 
 torch.fx.wrap("as_rois")
 torch.fx.wrap("int_pair")
@@ -39,24 +39,17 @@ def roi_align_rotated(
     return _op(input, rois, size, spatial_scale, sampling_ratio)
 
 
-class RoIAlignRotated(nn.Module):
+class RoIAlignRotated(PoolingModule):
     """`roi_align_rotated` as a module."""
 
     def __init__(
         self, output_size: int | tuple[int, int] | list[int], spatial_scale: float, sampling_ratio: int
     ) -> None:
-        super().__init__()
-        checks.require_number("spatial_scale", spatial_scale)
-        self.output_size = output_size
-        self.spatial_scale = float(spatial_scale)
+        super().__init__(output_size, spatial_scale)
         self.sampling_ratio = sampling_ratio
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return roi_align_rotated(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio)
-
-    def extra_repr(self) -> str:
-        names = ("output_size", "spatial_scale", "sampling_ratio")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 
 _op, pyramid_op = register_linear(

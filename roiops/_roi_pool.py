@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from roiops import _pooling
 from roiops._arguments import as_rois, int_pair
+from roiops._pooling_module import PoolingModule
 from roiops._runtime import checks, native, onnx
 from roiops._runtime.registry import Function, register
 from roiops._runtime.transforms import attach
@@ -39,20 +40,11 @@ def roi_pool(
     return _op(input, rois, size, spatial_scale)
 
 
-class RoIPool(nn.Module):
+class RoIPool(PoolingModule):
     """`roi_pool` as a module."""
-
-    def __init__(self, output_size: int | tuple[int, int] | list[int], spatial_scale: float) -> None:
-        super().__init__()
-        checks.require_number("spatial_scale", spatial_scale)
-        self.output_size = output_size
-        self.spatial_scale = float(spatial_scale)
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return roi_pool(input, rois, self.output_size, self.spatial_scale)
-
-    def extra_repr(self) -> str:
-        return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
 
 
 def _pool(

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roiops._adapters.torchvision import detours, serving, tensors
+from roiops._adapters import detours
+from roiops._adapters.torchvision import serving, tensors
 from roiops._box_iou import box_iou
 from roiops._nms import batched_nms, nms
 from roiops._ps_roi import ps_roi_align, ps_roi_pool

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from types import FunctionType, ModuleType
 from typing import Any
 
+from roiops._adapters import detours
 from roiops._adapters.mmcv.layers import assigner, extractors, suppression
 from roiops._adapters.mmcv.layers.importing import when_imported
 
@@ -47,10 +48,8 @@ def _replace(module: ModuleType, changes: ExitStack) -> None:
         changes.callback(setattr, owner, name, theirs)
         setattr(owner, name, _ours_first(ours, theirs))
     else:  # other modules have imported it by name, so it gets new code
-        original = FunctionType(theirs.__code__, theirs.__globals__, argdefs=theirs.__defaults__)
-        patched[name] = _ours_first(ours, original)
-        changes.callback(setattr, theirs, "__code__", theirs.__code__)
-        theirs.__code__ = _detour.__code__.replace(co_name=name)
+        patched[name] = _ours_first(ours, detours.copy_of(theirs))
+        detours.swap(theirs, _detour.__code__.replace(co_name=name), changes)
 
 
 def _ours_first(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:

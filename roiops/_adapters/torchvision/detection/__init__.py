@@ -13,7 +13,8 @@ from contextlib import ExitStack
 from types import CodeType
 from typing import Any
 
-from roiops._adapters.torchvision import detours, serving
+from roiops._adapters import detours
+from roiops._adapters.torchvision import serving
 from roiops._adapters.torchvision.detection import (
     anchors,
     coding,
