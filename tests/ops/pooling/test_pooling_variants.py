@@ -33,7 +33,7 @@ from tests.ops.helpers import (
     whole_numbers,
     with_gradient,
 )
-from tests.ops.test_pooling import BAD_TYPES, BAD_VALUES
+from tests.ops.pooling.test_pooling import BAD_TYPES, BAD_VALUES
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from tests.ops.helpers import (
     whole_numbers,
     with_gradient,
 )
+from tests.ops.pooling.test_pooling_variants import Variant, each_op, each_variant
 from tests.ops.tables import each_pooling_op
-from tests.ops.test_pooling_variants import Variant, each_op, each_variant
 
 on_cuda = on("emulated", "cuda", fixture="device_backend")
 
