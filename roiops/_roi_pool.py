@@ -149,7 +149,7 @@ def _backward(grad: Tensor, rois: Tensor, argmax: Tensor, *rest: Any) -> list[Te
 
 
 def in_output_order(argmax: Tensor) -> Tensor:
-    """The argmax has the output's shape but the kernels' own order: see csrc/common/roi_pool.h."""
+    """The argmax has the output's shape but the kernels' own order: see csrc/common/pooling/roi_pool.h."""
     count, _, height, width = argmax.shape
     groups = [group.reshape(count, height, width, group.shape[1]) for group in argmax.split(16, dim=1)]
     return torch.cat(groups, dim=3).permute(0, 3, 1, 2)

@@ -10,7 +10,7 @@ needs qemu-aarch64 qemu-user
 $cross --version | sed -n 1p
 qemu-aarch64 --version | sed -n 1p
 
-entry_points=$(grep -hzoP '\nvoid \K\w+(?=\([^()]*int threads\);)' csrc/common/*.h | tr '\0' ' ')
+entry_points=$(grep -hzoP '\nvoid \K\w+(?=\([^()]*int threads\);)' csrc/common/*/*.h | tr '\0' ' ')
 for op in $entry_points; do
   grep -qw "cpu::$op" tests/aarch64/every_op.cpp || { echo "every_op.cpp must call cpu::$op" >&2; exit 1; }
 done

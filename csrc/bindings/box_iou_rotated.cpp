@@ -1,4 +1,4 @@
-#include "common/box_iou_rotated.h"
+#include "common/boxes/box_iou_rotated.h"
 
 #include "bindings/call.h"
 

@@ -1,8 +1,8 @@
 #include <array>
 
 #include "bindings/call.h"
-#include "common/anchors.h"
-#include "common/match_boxes.h"
+#include "common/boxes/grid_anchors.h"
+#include "common/boxes/match_boxes.h"
 
 namespace roiops::bindings {
 namespace {

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "bindings/call.h"
+#include "cpu/boxes/kernels.h"
 #include "cpu/instruction_sets.h"
-#include "cpu/kernels.h"
 
 namespace roiops::bindings {
 namespace {

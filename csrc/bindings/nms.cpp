@@ -1,7 +1,7 @@
-#include "common/nms.h"
+#include "common/nms/nms.h"
 
 #include "bindings/call.h"
-#include "common/propose.h"
+#include "common/nms/propose.h"
 
 namespace roiops::bindings {
 namespace {

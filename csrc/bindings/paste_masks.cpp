@@ -1,4 +1,4 @@
-#include "common/paste_masks.h"
+#include "common/pooling/paste_masks.h"
 
 #include "bindings/call.h"
 

@@ -1,8 +1,8 @@
 #include "bindings/call.h"
-#include "common/ps_roi.h"
-#include "common/roi_align.h"
-#include "common/roi_align_rotated.h"
-#include "common/roi_pool.h"
+#include "common/pooling/ps_roi.h"
+#include "common/pooling/roi_align.h"
+#include "common/pooling/roi_align_rotated.h"
+#include "common/pooling/roi_pool.h"
 
 namespace roiops::bindings {
 namespace {

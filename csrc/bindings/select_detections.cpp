@@ -1,4 +1,4 @@
-#include "common/select_detections.h"
+#include "common/nms/select_detections.h"
 
 #include "bindings/call.h"
 

@@ -1,4 +1,4 @@
-#include "common/soft_nms.h"
+#include "common/nms/soft_nms.h"
 
 #include "bindings/call.h"
 

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "cpu/kernels.h"
+#include "cpu/boxes/kernels.h"
 
 namespace roiops::cpu {
 namespace {

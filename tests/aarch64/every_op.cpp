@@ -5,18 +5,18 @@
 #include <limits>
 #include <random>
 
-#include "common/anchors.h"
-#include "common/box_iou_rotated.h"
-#include "common/match_boxes.h"
-#include "common/nms.h"
-#include "common/paste_masks.h"
-#include "common/propose.h"
-#include "common/ps_roi.h"
-#include "common/roi_align.h"
-#include "common/roi_align_rotated.h"
-#include "common/roi_pool.h"
-#include "common/select_detections.h"
-#include "common/soft_nms.h"
+#include "common/boxes/box_iou_rotated.h"
+#include "common/boxes/grid_anchors.h"
+#include "common/boxes/match_boxes.h"
+#include "common/nms/nms.h"
+#include "common/nms/propose.h"
+#include "common/nms/select_detections.h"
+#include "common/nms/soft_nms.h"
+#include "common/pooling/paste_masks.h"
+#include "common/pooling/ps_roi.h"
+#include "common/pooling/roi_align.h"
+#include "common/pooling/roi_align_rotated.h"
+#include "common/pooling/roi_pool.h"
 #include "results.h"
 
 namespace roiops {

@@ -1,0 +1,176 @@
+// A backward pass by tiles for any linear op. A thread owns one cell for a slab of channels, in registers.
+// For each RoI it works out which bins read the cell, and how much, and gathers their gradients. Warps share
+// only the list of RoIs, so none waits for another between visits, and the sums are always deterministic.
+//
+// The op supplies a `Visit`, which `describe` fills in, and `for_each_bin`.
+#pragma once
+
+#include "cuda/pooling/pooling_tiles.cuh"
+#include "cuda/unrolled.cuh"
+
+namespace roiops::cuda {
+
+// A warp has 4x8 cells, which is near square and still a whole sector of each row.
+constexpr int kGatherRows = 16, kGatherColumns = 16, kWarpRows = 4, kWarpColumns = kWarp / kWarpRows;
+constexpr int kGatherThreads = kGatherRows * kGatherColumns, kShortRun = 8;
+
+// Position-sensitive ops have few channels for each bin, and gain more from a fourth block on a
+// multiprocessor.
+template <class Op>
+constexpr int kGatherSlab = Op::kPositionSensitive ? 24 : 32;
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900  // where ps_roi_align would spill with 64 registers
+constexpr int kSensitiveBlocks = 3;
+#else
+constexpr int kSensitiveBlocks = 4;
+#endif
+
+template <class T, class Op>
+constexpr int kGatherBlocks = sizeof(T) == 8 ? 1 : (Op::kPositionSensitive ? kSensitiveBlocks : 3);
+
+template <class Op>
+struct GatherVisit {
+  alignas(16) Window cells;  // that it may reach
+  const void* first;         // element of the pooled gradient, in the slab
+  typename Op::Visit own;
+};
+
+template <class Op>
+struct GatherShared {
+  Tile tile;
+  VisitList<GatherVisit<Op>> list;
+};
+
+__device__ __forceinline__ bool meets(Window cells, int top, int left, int rows, int columns) {
+  return (top + rows > cells.y.begin) & (top < cells.y.end) & (left + columns > cells.x.begin) &
+         (left < cells.x.end);
+}
+
+template <class T, class W, int kSlab>
+__device__ __forceinline__ void add_bin(const T* grad, uint32_t channel_bytes, int channels, W weight,
+                                        W (&sums)[kSlab]) {
+  constexpr int kRun = 2 * kShortRun;
+  if (kSlab % kRun == 0 && channels == kSlab) {
+    each<kSlab / kRun>([&](int run) {
+      T values[kRun];
+      each<kRun>([&](int c) { values[c] = load(cell_at(grad, run * kRun + c, channel_bytes)); });
+      each<kRun>([&](int c) { sums[run * kRun + c] = fma(weight, widen(values[c]), sums[run * kRun + c]); });
+    });
+    return;
+  }
+  each<kSlab / kShortRun>([&](int run) {
+    const int first = run * kShortRun, left = pinned(channels) - first;
+    if (left <= 0) return;
+    T values[kShortRun];
+    if (left >= kShortRun) {
+      each<kShortRun>([&](int c) { values[c] = load(cell_at(grad, first + c, channel_bytes)); });
+    } else {
+      each<kShortRun>(
+          [&](int c) { values[c] = load(cell_at(grad, first + lesser(c, left - 1), channel_bytes)); });
+    }
+    each<kShortRun>([&](int c) { sums[first + c] = fma(weight, widen(values[c]), sums[first + c]); });
+  });
+}
+
+// Adds what one RoI gives a cell.
+template <class T, class Op, class W, int kSlab>
+__device__ __forceinline__ void gather(const Pooling& p, const Op& op, const GatherVisit<Op>& visit, int y,
+                                       int x, const Span& channels, W (&sums)[kSlab]) {
+  if (!meets(visit.cells, y, x, 1, 1)) return;
+  op.for_each_bin(p, visit.own, y, x, [&](uint32_t bin, W weight) {
+    add_bin(cell_at(static_cast<const T*>(visit.first), bin, sizeof(T)),
+            pinned<uint32_t>(p.bins_y * p.bins_x * sizeof(T)), channels.size(), weight, sums);
+  });
+}
+
+template <class T, class W, int kSlab>
+__device__ __forceinline__ void write_cell(T* to, int64_t step, int channels, const W (&sums)[kSlab]) {
+  constexpr int kPack = 16 / sizeof(T);
+  if (step == 1 && channels == kSlab && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
+    each<kSlab / kPack>([&](int i) {
+      Pack<T, kPack> pack;
+      each<kPack>([&](int c) { pack.at[c] = narrow<T>(sums[i * kPack + c]); });
+      reinterpret_cast<float4*>(to)[i] = bit_cast<float4>(pack);
+    });
+    return;
+  }
+  each<kSlab / kShortRun>([&](int run) {
+    const int first = run * kShortRun;
+    if (first >= channels) return;
+    each<kShortRun>([&](int c) {
+      if (first + c < channels) *to = narrow<T>(sums[first + c]);
+      to += step;
+    });
+  });
+}
+
+template <class T, class Op>
+__global__ void __launch_bounds__(kGatherThreads, (kGatherBlocks<T, Op>))
+    pooling_backward_gather(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling,
+                            const Op op) {
+  using W = Work<T>;
+  using Visit = GatherVisit<Op>;
+  ROIOPS_SHARED(GatherShared<Op>, shared);
+  if (!begin_tile<T, Op>(p, tiling, shared.tile)) return;
+  const Tile& tile = shared.tile;
+  const auto own_cell = [&](int& y, int& x) {
+    const uint32_t thread = thread_afresh(), lane = thread % kWarp, warp = thread / kWarp;
+    constexpr int kAcross = kGatherColumns / kWarpColumns;
+    y = tile.cells.y.begin + warp / kAcross * kWarpRows + lane / kWarpColumns;
+    x = tile.cells.x.begin + warp % kAcross * kWarpColumns + lane % kWarpColumns;
+  };
+  W sums[kGatherSlab<Op>] = {};
+
+  const auto describe = [&](int64_t index, const auto& roi, Window bins, Visit& visit) {
+    if constexpr (Op::kPositionSensitive) {
+      const int y = tile.bin / p.bins_x, x = tile.bin - y * p.bins_x;
+      bins = {{y, y + 1}, {x, x + 1}};
+    }
+    visit.first =
+        static_cast<const T*>(p.pooled) + Element{index, tile.channels.begin, 0, 0}.offset(p) + tile.bin;
+    const Window cells = op.describe(p, roi, bins, visit.own).within(tile.cells);
+    visit.cells = cells;
+    return !cells.empty();
+  };
+  visit_rois<Op>(p, tiling, tile, shared.list, describe, [&](int count) {
+    int y, x;
+    own_cell(y, x);
+#pragma unroll 1
+    for (; count > 0; count -= kWarp) {
+      const int lane = thread_afresh() % kWarp, top = y - lane / kWarpColumns, left = x - lane % kWarpColumns;
+      const Window near = shared.list[greater(count - 1 - lane, 0)].cells;
+      uint32_t mine =
+          __ballot_sync(kAllLanes, (lane < count) & meets(near, top, left, kWarpRows, kWarpColumns));
+#pragma unroll 1
+      for (; mine; mine &= mine - 1)
+        gather<T>(p, op, shared.list[count - __ffs(mine)], y, x, tile.channels, sums);
+    }
+  });
+
+  int y, x;
+  own_cell(y, x);
+  if (y >= tile.cells.y.end || x >= tile.cells.x.end) return;
+  const Level& level = p.levels[tile.level];
+  const int64_t cell = y * level.row_stride + x * level.column_stride;
+  if constexpr (Op::kPositionSensitive) {
+    T* slab = plane_of<T>(level, tile.image, tile.channels.begin * tiling.bins.value + tile.bin);
+    write_cell(slab + cell, level.channel_stride * tiling.bins.value, tile.channels.size(), sums);
+  } else {
+    with_destination<T>(p, tiling, tile, [&](auto* slab) {
+      write_cell(slab + cell, level.channel_stride, tile.channels.size(), sums);
+    });
+  }
+}
+
+// `pays` is whether gathering is the faster way.
+template <class T, class Op>
+void linear_backward(const Pooling& p, Op op, bool pays, const Queue& queue) {
+  if (!queue.ordered && !in_blocks(pays)) return backward_by_elements<T>(p, op, queue);
+  const Patches all_bins{p.bins_y, p.bins_x, Divisor::of(1), Divisor::of(1)};
+  backward_by_tiles<T, typename Op::Shape>(
+      pooling_backward_gather<T, Op>, kGatherThreads, kGatherSlab<Op>, all_bins,
+      [](const Level&) { return std::pair(kGatherRows, kGatherColumns); }, p, queue.allocate, queue.stream,
+      op);
+}
+
+}  // namespace roiops::cuda
