@@ -1,4 +1,7 @@
-"""One module that calls every public op and module, since a tool's cost is mostly per graph."""
+"""Modules that call many ops at once, since a tool's cost is mostly per graph.
+
+The pickles in `stored/` name these classes, so what they return may only grow at its end.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +61,46 @@ class Everything(nn.Module):
             roiops.box_iou(boxes, others),
             roiops.encode_boxes(boxes, boxes.flip(0), (10.0, 10.0, 5.0, 5.0)),
             roiops.decode_boxes(deltas[keep], boxes[keep], (10.0, 10.0, 5.0, 5.0)),
+        )
+
+
+class WithVariants(nn.Module):
+    """`Everything`, and the ops and modules that it leaves out, some of which have no ONNX form."""
+
+    def __init__(self):
+        super().__init__()
+        self.common = Everything()
+        self.rotated = roiops.RoIAlignRotated(2, 0.25, 2)
+        self.ps_align = roiops.PSRoIAlign((1, 3), 0.25, 2)
+        self.ps_pool = roiops.PSRoIPool((3, 1), 0.25)
+
+    def forward(
+        self,
+        fine: Tensor,
+        coarse: Tensor,
+        rois: Tensor,
+        boxes: Tensor,
+        others: Tensor,
+        scores: Tensor,
+        classes: Tensor,
+        deltas: Tensor,
+    ):
+        rotated = torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2], deltas[:, :1] * 90], dim=1)
+        rotated_rois = torch.cat([classes[:, None] % 2, rotated], dim=1)
+        return (
+            self.common(fine, coarse, rois, boxes, others, scores, classes, deltas),
+            self.rotated(fine, rotated_rois[:4]),
+            self.ps_align(fine, rois),
+            self.ps_pool(fine, rois),
+            roiops.pyramid_roi_align_rotated([fine, coarse], rotated_rois[:6], 2, [0.25, 0.125], 2, 24.0),
+            roiops.paste_masks(fine[:2, :1, :5, :5], boxes[:2] / 4, (9, 11)),
+            roiops.nms_rotated(rotated, scores, 0.2),
+            roiops.batched_nms_rotated(rotated, scores, classes, 0.1, 9),
+            roiops.soft_nms(boxes, scores, 0.2, "gaussian", 0.5, 0.05, classes),
+            roiops.select_detections(boxes[None], deltas[None, :, :3], 0.3, 0.0, 10),
+            roiops.box_iou_rotated(rotated, rotated.flip(0), True, "first"),
+            roiops.box_iou(boxes, others, "xywh"),
+            roiops.box_iou(rotated, rotated[:3], "xywhr"),
         )
 
 
