@@ -5,25 +5,32 @@ from pkgutil import extend_path
 # In a checkout this folder hides the installed package, which is the one that holds the compiled core.
 __path__ = extend_path(__path__, __name__)
 
+from roiops import _pickles
 from roiops._adapters.mmcv import patch_mmcv
 from roiops._adapters.torchvision import patch_torchvision
-from roiops._anchors import AnchorGenerator, base_anchors, grid_anchors
-from roiops._box_iou import box_iou
-from roiops._box_iou_rotated import box_iou_rotated
-from roiops._boxes import decode_boxes, encode_boxes
-from roiops._match_boxes import match_boxes
-from roiops._nms import batched_nms, nms, padded_nms
-from roiops._nms_rotated import batched_nms_rotated, nms_rotated
-from roiops._paste_masks import paste_masks
-from roiops._propose import propose
-from roiops._ps_roi import PSRoIAlign, PSRoIPool, ps_roi_align, ps_roi_pool
-from roiops._pyramid import MultiScaleRoIAlign, pyramid_roi_align, pyramid_roi_align_rotated, pyramid_roi_pool
-from roiops._roi_align import RoIAlign, roi_align
-from roiops._roi_align_rotated import RoIAlignRotated, roi_align_rotated
-from roiops._roi_pool import RoIPool, roi_pool
-from roiops._select_detections import select_detections
-from roiops._soft_nms import soft_nms
+from roiops._ops.boxes.anchors import AnchorGenerator, base_anchors, grid_anchors
+from roiops._ops.boxes.box_iou import box_iou
+from roiops._ops.boxes.box_iou_rotated import box_iou_rotated
+from roiops._ops.boxes.coding import decode_boxes, encode_boxes
+from roiops._ops.boxes.match_boxes import match_boxes
+from roiops._ops.nms.nms import batched_nms, nms, padded_nms
+from roiops._ops.nms.nms_rotated import batched_nms_rotated, nms_rotated
+from roiops._ops.nms.propose import propose
+from roiops._ops.nms.select_detections import select_detections
+from roiops._ops.nms.soft_nms import soft_nms
+from roiops._ops.pooling.paste_masks import paste_masks
+from roiops._ops.pooling.ps_roi import PSRoIAlign, PSRoIPool, ps_roi_align, ps_roi_pool
+from roiops._ops.pooling.pyramid import (
+    MultiScaleRoIAlign,
+    pyramid_roi_align,
+    pyramid_roi_align_rotated,
+    pyramid_roi_pool,
+)
+from roiops._ops.pooling.roi_align import RoIAlign, roi_align
+from roiops._ops.pooling.roi_align_rotated import RoIAlignRotated, roi_align_rotated
+from roiops._ops.pooling.roi_pool import RoIPool, roi_pool
 
+# Type checkers need the names spelled out.
 __all__ = [
     "AnchorGenerator",
     "MultiScaleRoIAlign",
@@ -59,3 +66,4 @@ __all__ = [
     "select_detections",
     "soft_nms",
 ]
+_pickles.install(globals()[name] for name in __all__)

@@ -6,7 +6,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from roiops import _box_iou, _box_iou_rotated, _nms, _nms_rotated, _propose, _select_detections
+from roiops._ops.boxes import box_iou as _box_iou
+from roiops._ops.boxes import box_iou_rotated as _box_iou_rotated
+from roiops._ops.nms import nms as _nms
+from roiops._ops.nms import nms_rotated as _nms_rotated
+from roiops._ops.nms import propose as _propose
+from roiops._ops.nms import select_detections as _select_detections
 from tests import emulator
 from tests.ops.helpers import assert_near, assert_same, in_a_row, normal, random_boxes
 from tests.ops.rotated_boxes import random_rotated

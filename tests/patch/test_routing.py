@@ -12,8 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision import ops, tv_tensors
 from torchvision.ops import batched_nms, nms, roi_align, roi_pool
 
-from roiops import _pooling, patch_torchvision
+from roiops import patch_torchvision
 from roiops._adapters.torchvision import serving
+from roiops._ops.pooling import shared as _pooling
 from roiops._runtime import native
 from tests.patch.helpers import assert_near, libraries, profiled, random_boxes
 

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from roiops._adapters import detours
 from roiops._adapters.torchvision import serving, tensors
-from roiops._box_iou import box_iou
-from roiops._nms import batched_nms, nms
-from roiops._ps_roi import ps_roi_align, ps_roi_pool
-from roiops._pyramid import pyramid_roi_align
-from roiops._roi_align import roi_align
-from roiops._roi_pool import roi_pool
+from roiops._ops.boxes.box_iou import box_iou
+from roiops._ops.nms.nms import batched_nms, nms
+from roiops._ops.pooling.ps_roi import ps_roi_align, ps_roi_pool
+from roiops._ops.pooling.pyramid import pyramid_roi_align
+from roiops._ops.pooling.roi_align import roi_align
+from roiops._ops.pooling.roi_pool import roi_pool
 from roiops._runtime import checks
 
 _originals: dict[str, Callable[..., Any]] = {}

@@ -16,8 +16,8 @@ import torch
 from torch import DispatchKey, Tensor
 
 from roiops._adapters.torchvision import serving
-from roiops._box_iou_rotated import box_iou_rotated
-from roiops._roi_pool import in_output_order
+from roiops._ops.boxes.box_iou_rotated import box_iou_rotated
+from roiops._ops.pooling.roi_pool import in_output_order
 from roiops._runtime import torch_private
 
 _ON = threading.Event()

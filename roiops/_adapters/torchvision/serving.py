@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops import _pooling
-from roiops._roi_align import MAX_SAMPLING_RATIO
+from roiops._ops.pooling import shared as _pooling
+from roiops._ops.pooling.roi_align import MAX_SAMPLING_RATIO
 from roiops._runtime import checks, native, torch_private
 
 _FLOAT32 = torch.finfo(torch.float32)

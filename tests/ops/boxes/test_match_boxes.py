@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torchvision.models.detection._utils import Matcher
 
 from roiops import box_iou, match_boxes, reference
-from roiops._match_boxes import match_with_overlaps
+from roiops._ops.boxes.match_boxes import match_with_overlaps
 from tests.ops.helpers import (
     FLOATS,
     INF,

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from roiops import _box_iou_rotated
 from roiops._adapters.mmcv.conventions import NotServed, in_degrees, working
+from roiops._ops.boxes import box_iou_rotated as _box_iou_rotated
 
 _CORNERS = 8  # of both boxes, and the most that their overlap has
 

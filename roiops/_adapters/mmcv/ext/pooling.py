@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from roiops._adapters.mmcv.conventions import NotServed, in_degrees
-from roiops._pooling import layout_of
-from roiops._roi_align import roi_align
-from roiops._roi_align_rotated import roi_align_rotated
+from roiops._ops.pooling.roi_align import roi_align
+from roiops._ops.pooling.roi_align_rotated import roi_align_rotated
+from roiops._ops.pooling.shared import layout_of
 
 
 def _require_average(pool_mode: int) -> None:

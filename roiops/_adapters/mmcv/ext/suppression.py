@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from roiops import _nms, _nms_rotated, _soft_nms
 from roiops._adapters.mmcv.conventions import NotServed, continuous, in_degrees, just_below, working
+from roiops._ops.nms import nms as _nms
+from roiops._ops.nms import nms_rotated as _nms_rotated
+from roiops._ops.nms import soft_nms as _soft_nms
 from roiops._runtime.native import work_dtype
 
 SOFT_METHODS = ("naive", "linear", "gaussian")

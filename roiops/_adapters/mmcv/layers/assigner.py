@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 from roiops._adapters.mmcv.conventions import plain
 from roiops._adapters.mmcv.layers.stock import has_stock_method, is_stock
-from roiops._box_iou import box_iou
-from roiops._match_boxes import match_with_overlaps
+from roiops._ops.boxes.box_iou import box_iou
+from roiops._ops.boxes.match_boxes import match_with_overlaps
 
 MODULE = "mmdet.models.task_modules.assigners.max_iou_assigner"
 _CALCULATORS = "mmdet.models.task_modules.assigners.iou2d_calculator"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from roiops._adapters.mmcv.conventions import in_degrees, plain
 from roiops._adapters.mmcv.layers.stock import has_stock_method, is_stock
-from roiops._pyramid import pyramid_roi_align, pyramid_roi_align_rotated
+from roiops._ops.pooling.pyramid import pyramid_roi_align, pyramid_roi_align_rotated
 from roiops._runtime import native
 
 UPRIGHT = "mmdet.models.roi_heads.roi_extractors.single_level_roi_extractor"

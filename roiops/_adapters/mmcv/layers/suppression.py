@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops import _nms, _nms_rotated
 from roiops._adapters.mmcv.conventions import continuous, in_degrees, plain
 from roiops._adapters.mmcv.ext.suppression import soften
+from roiops._ops.nms import nms as _nms
+from roiops._ops.nms import nms_rotated as _nms_rotated
 
 MODULE = "mmcv.ops.nms"
 # For each of mmcv's functions: the columns of a box, and its options with their defaults.

@@ -10,7 +10,7 @@ from torch import Tensor
 from roiops._adapters.torchvision import tensors
 from roiops._adapters.torchvision.detection import stock
 from roiops._adapters.torchvision.tensors import upload
-from roiops._anchors import grid_anchors
+from roiops._ops.boxes.anchors import grid_anchors
 
 
 def _level(base: Tensor, cells: tuple[int, int], stride: tuple[int, int]) -> Tensor:

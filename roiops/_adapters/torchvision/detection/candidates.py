@@ -10,7 +10,7 @@ from torch import Tensor
 from roiops._adapters.torchvision import tensors
 from roiops._adapters.torchvision.detection import stock
 from roiops._adapters.torchvision.tensors import Sizes, upload
-from roiops._nms import padded_nms
+from roiops._ops.nms.nms import padded_nms
 
 DROPPED = -math.inf  # the score of a candidate that is out
 

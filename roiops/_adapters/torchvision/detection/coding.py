@@ -8,7 +8,7 @@ from torchvision.models.detection import _utils as theirs
 
 from roiops._adapters.torchvision import tensors
 from roiops._adapters.torchvision.detection import stock
-from roiops._boxes import MAX_LOG_GROWTH, decode_boxes, encode_boxes
+from roiops._ops.boxes.coding import MAX_LOG_GROWTH, decode_boxes, encode_boxes
 
 
 def _weights(coder: Any) -> Any:

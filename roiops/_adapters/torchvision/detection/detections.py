@@ -12,8 +12,8 @@ from roiops._adapters.torchvision import tensors
 from roiops._adapters.torchvision.detection import candidates, stock
 from roiops._adapters.torchvision.detection.candidates import DROPPED
 from roiops._adapters.torchvision.tensors import Sizes, pick, upload
+from roiops._ops.nms.select_detections import select_detections
 from roiops._runtime import native
-from roiops._select_detections import select_detections
 
 Found = tuple[Tensor, Tensor, Tensor, Tensor]  # padded boxes, scores and labels, and each image's count
 Records = list[dict[str, Tensor]]

@@ -9,7 +9,7 @@ from torchvision.models.detection import roi_heads as theirs
 
 from roiops._adapters.torchvision import tensors
 from roiops._adapters.torchvision.detection import stock
-from roiops._paste_masks import paste_masks
+from roiops._ops.pooling.paste_masks import paste_masks
 
 
 def paste(masks: Tensor, boxes: Tensor, size: Any, padding: int) -> Tensor | None:

@@ -12,8 +12,8 @@ from torchvision.ops import boxes as box_ops
 
 from roiops._adapters.torchvision import tensors
 from roiops._adapters.torchvision.detection import stock
-from roiops._box_iou import box_iou
-from roiops._match_boxes import match_boxes
+from roiops._ops.boxes.box_iou import box_iou
+from roiops._ops.boxes.match_boxes import match_boxes
 
 Targets = list[dict[str, Tensor]]
 _PAIRS = 2**21  # of a cell and a true box that FCOS compares at once, at about 50 bytes each

@@ -10,7 +10,7 @@ from torchvision.models.detection import rpn as theirs
 from roiops._adapters.torchvision import tensors
 from roiops._adapters.torchvision.detection import candidates, coding, stock
 from roiops._adapters.torchvision.tensors import Sizes, pick, upload
-from roiops._propose import propose
+from roiops._ops.nms.propose import propose
 from roiops._runtime import native, torch_private
 
 _STEPS = ("RegionProposalNetwork.filter_proposals", "RegionProposalNetwork._get_top_n_idx")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from roiops import _pooling
+from roiops._ops.pooling import shared
 from roiops._runtime import native
 from roiops._runtime.registry import Function, register
 from roiops._runtime.transforms import attach
@@ -17,9 +17,9 @@ def register_linear(
     options: str,
     named: Callable[..., dict[str, Any]],
     node: Function | None,
-    kind: _pooling.Kind = _pooling.UPRIGHT,
+    kind: shared.Kind = shared.UPRIGHT,
 ) -> tuple[Function, Function]:
-    """`_pooling.register_forward` for the core's function `name`, and `NAME_backward` with it.
+    """`shared.register_forward` for the core's function `name`, and `NAME_backward` with it.
 
     Args:
         options: the end of the schemas.
@@ -34,8 +34,8 @@ def register_linear(
         min_cells: float,
         *rest: Any,
     ) -> Tensor:
-        out, kernel = _pooling.checked_output(features, rois, size, scales, kind), getattr(native.core, name)
-        return _pooling.forward(kernel, features, rois, scales, min_cells, out, **named(*rest))
+        out, kernel = shared.checked_output(features, rois, size, scales, kind), getattr(native.core, name)
+        return shared.forward(kernel, features, rois, scales, min_cells, out, **named(*rest))
 
     def backward(
         grad: Tensor,
@@ -47,14 +47,12 @@ def register_linear(
         *rest: Any,
     ) -> list[Tensor]:
         kernel, settings = getattr(native.core, name), named(*rest)
-        return _pooling.backward(
-            kernel, grad, rois, sizes, channels_last, scales, min_cells, kind, **settings
-        )
+        return shared.backward(kernel, grad, rois, sizes, channels_last, scales, min_cells, kind, **settings)
 
     def gradient(
         compute: Function, features: list[Tensor], rois: Tensor, _: Sequence[int], *rest: Any
     ) -> Tensor:
-        out, layout = compute(), _pooling.layout_of(features)
+        out, layout = compute(), shared.layout_of(features)
         return attach([out], features, [rois], lambda grad, rois: backward_op(grad, rois, *layout, *rest))[0]
 
     def backward_gradient(
@@ -63,12 +61,12 @@ def register_linear(
         size = list(grad.shape[2:])
         return attach(compute(), [grad], [rois], lambda *some: [pyramid_op(some[:-1], some[-1], size, *rest)])
 
-    op, pyramid_op = _pooling.register_forward(name, options, forward, gradient, node, kind)
+    op, pyramid_op = shared.register_forward(name, options, forward, gradient, node, kind)
     backward_op = register(
         f"{name}_backward(Tensor grad, Tensor rois, SymInt[] sizes, bool channels_last, float[] scales,"
         f" float min_cells{options}) -> Tensor[]",
         kernel=backward,
-        outputs=partial(_pooling.gradients, kind=kind),
+        outputs=partial(shared.gradients, kind=kind),
         gradient=backward_gradient,
         differentiable=["grad"],
     )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from roiops import _nms
+from roiops._ops.nms import nms
 from roiops._runtime import checks, native
 from roiops._runtime.native import dense, work_dtype
 from roiops._runtime.registry import register
@@ -52,8 +52,8 @@ def _soft_nms(
     idxs: Tensor | None = None,
     max_output: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    _nms.check_tensors(boxes, scores, idxs)
-    _nms.check_settings(iou_threshold, max_output, score_threshold)
+    nms.check_tensors(boxes, scores, idxs)
+    nms.check_settings(iou_threshold, max_output, score_threshold)
     if method not in ("linear", "gaussian"):
         raise ValueError(f"method must be 'linear' or 'gaussian', got {method!r}")
     if gaussian := method == "gaussian":
@@ -66,7 +66,7 @@ def _soft_nms(
         native.core.soft_nms(
             boxes=dense(boxes, dtype),
             scores=dense(scores, dtype),
-            classes=None if idxs is None else _nms.class_ids(idxs),
+            classes=None if idxs is None else nms.class_ids(idxs),
             gaussian=gaussian,
             iou_threshold=iou_threshold,
             sigma=sigma,
@@ -80,7 +80,7 @@ def _soft_nms(
 
 
 def _outputs(boxes: Tensor, scores: Tensor, *settings: Tensor | None) -> tuple[Tensor, Tensor]:
-    _nms.check_tensors(boxes, scores, settings[4] if len(settings) > 4 else None)
+    nms.check_tensors(boxes, scores, settings[4] if len(settings) > 4 else None)
     keep = boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
     return keep, torch.empty_like(keep, dtype=_score_dtype(boxes, scores))
 
@@ -90,5 +90,5 @@ _op = register(
     " float score_threshold, Tensor? idxs=None, SymInt? max_output=None) -> (Tensor, Tensor)",
     kernel=_soft_nms,
     outputs=_outputs,
-    tags=_nms.UNKNOWN_LENGTH,
+    tags=nms.UNKNOWN_LENGTH,
 )

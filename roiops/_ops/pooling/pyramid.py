@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from roiops import _roi_align, _roi_align_rotated, _roi_pool
-from roiops._arguments import as_rois, int_pair
+from roiops._ops.arguments import as_rois, int_pair
+from roiops._ops.pooling import roi_align, roi_align_rotated, roi_pool
 from roiops._runtime import checks
 
 torch.fx.wrap("as_rois")
@@ -44,7 +44,7 @@ def pyramid_roi_align(
         return torch.ops.roiops.pyramid_roi_align(
             features, rois, size, scales, min_cells, sampling_ratio, aligned
         )
-    return _roi_align.pyramid_op(features, rois, size, scales, min_cells, sampling_ratio, aligned)
+    return roi_align.pyramid_op(features, rois, size, scales, min_cells, sampling_ratio, aligned)
 
 
 def pyramid_roi_align_rotated(
@@ -65,7 +65,7 @@ def pyramid_roi_align_rotated(
         return torch.ops.roiops.pyramid_roi_align_rotated(
             features, rois, size, scales, min_cells, sampling_ratio
         )
-    return _roi_align_rotated.pyramid_op(features, rois, size, scales, min_cells, sampling_ratio)
+    return roi_align_rotated.pyramid_op(features, rois, size, scales, min_cells, sampling_ratio)
 
 
 def pyramid_roi_pool(
@@ -83,7 +83,7 @@ def pyramid_roi_pool(
     min_cells = canonical_scale / 2.0**canonical_level
     if torch.jit.is_scripting():
         return torch.ops.roiops.pyramid_roi_pool(features, rois, size, scales, min_cells)
-    return _roi_pool.pyramid_op(features, rois, size, scales, min_cells)
+    return roi_pool.pyramid_op(features, rois, size, scales, min_cells)
 
 
 class MultiScaleRoIAlign(nn.Module):

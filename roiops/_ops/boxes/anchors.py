@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from roiops import reference
-from roiops._arguments import checked_pair, float_pair, int_pair
+from roiops._ops.arguments import checked_pair, float_pair, int_pair
 from roiops._runtime import checks, native
 from roiops._runtime.registry import register
 

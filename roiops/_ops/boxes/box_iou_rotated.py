@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops import _pairs, reference
+from roiops import reference
+from roiops._ops.boxes import pairs
 from roiops._runtime import checks, native
 from roiops._runtime.native import dense, work_dtype
 from roiops._runtime.registry import Function, register
@@ -33,7 +34,7 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, paired: bool = False, over: 
 
 
 def _shape(boxes1: Tensor, boxes2: Tensor, paired: bool) -> list[int]:
-    shape = _pairs.matrix_shape(boxes1, boxes2, 5)
+    shape = pairs.matrix_shape(boxes1, boxes2, 5)
     if paired and checks.differ(shape.pop(), shape[-1]):
         got = f"{list(boxes1.shape)} and {list(boxes2.shape)}"
         raise ValueError(f"boxes1 and boxes2 must hold as many boxes to be paired, got {got}")
@@ -72,7 +73,7 @@ def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor, paired: bool, over: str) ->
         first, second = _as_list(boxes1, out.shape, dtype), _as_list(boxes2, out.shape, dtype)
         kernel(first=first, second=second, paired=True, over=over, out=out.flatten())
     else:
-        _pairs.run(partial(kernel, paired=False, over=over), boxes1, boxes2, out=out)
+        pairs.run(partial(kernel, paired=False, over=over), boxes1, boxes2, out=out)
     return out
 
 
@@ -93,7 +94,7 @@ def _backward(grad: Tensor, boxes1: Tensor, boxes2: Tensor, paired: bool, over: 
         first, second = _as_list(boxes1, grad.shape, out.dtype), _as_list(boxes2, grad.shape, out.dtype)
         kernel(first=first, second=second, grad=grad.flatten(), out=out.flatten(0, -2))
     else:
-        _pairs.run(kernel, boxes1, boxes2, grad=grad, out=out)
+        pairs.run(kernel, boxes1, boxes2, grad=grad, out=out)
     return out
 
 
@@ -132,7 +133,7 @@ def _second_gradient(
 
 
 def _batching(_: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
-    return _op(*_pairs.batched(dims[:2], arguments[:2], 5), *arguments[2:]), 0
+    return _op(*pairs.batched(dims[:2], arguments[:2], 5), *arguments[2:]), 0
 
 
 _op = register(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from roiops import _pairs
-from roiops._box_iou_rotated import box_iou_rotated
+from roiops._ops.boxes import pairs
+from roiops._ops.boxes.box_iou_rotated import box_iou_rotated
 from roiops._runtime import checks
 
 
@@ -26,7 +26,7 @@ def rotated_iou(boxes1: Tensor, boxes2: Tensor, fmt: str) -> Tensor:
 def _rows(boxes: Tensor, fmt: str, name: str) -> Tensor:
     if not torch.jit.is_scripting():
         checks.require_tensor(name, boxes)
-        _pairs.check_rows(name, boxes, 5 if fmt == "xywhr" else 8)
+        pairs.check_rows(name, boxes, 5 if fmt == "xywhr" else 8)
         checks.require_storage(boxes)
     return boxes.flatten(0, -2).double()
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops import _pairs, reference
-from roiops._rotated_formats import rotated_iou
+from roiops import reference
+from roiops._ops.boxes import pairs
+from roiops._ops.boxes.rotated_formats import rotated_iou
 from roiops._runtime import checks, native
 from roiops._runtime.native import work_dtype
 from roiops._runtime.registry import Function, register
@@ -53,25 +54,25 @@ def as_corners(boxes: Tensor, fmt: str, name: str) -> Tensor:
         )
     if not torch.jit.is_scripting():
         checks.require_tensor(name, boxes)
-        _pairs.check_rows(name, boxes, 4)
+        pairs.check_rows(name, boxes, 4)
         checks.require_storage(boxes)
     origin, size = boxes.to(torch.float64 if boxes.dtype == torch.float64 else torch.float32).chunk(2, dim=-1)
     return torch.cat([origin, origin + size] if fmt == "xywh" else [origin - size / 2, origin + size / 2], -1)
 
 
 def _output(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    return boxes1.new_empty(*_pairs.matrix_shape(boxes1, boxes2, 4), dtype=work_dtype(boxes1, boxes2))
+    return boxes1.new_empty(*pairs.matrix_shape(boxes1, boxes2, 4), dtype=work_dtype(boxes1, boxes2))
 
 
 def _box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     out = _output(boxes1, boxes2)
     if out.numel():
-        _pairs.run(native.core.box_iou, boxes1, boxes2, out=out)
+        pairs.run(native.core.box_iou, boxes1, boxes2, out=out)
     return out
 
 
 def _backward_output(grad: Tensor, boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    shape = _pairs.matrix_shape(boxes1, boxes2, 4)
+    shape = pairs.matrix_shape(boxes1, boxes2, 4)
     checks.check_shape("grad", grad, shape)
     checks.check_beside("grad", grad, "boxes1", boxes1)
     return boxes1.new_empty(*shape[:-1], 4, dtype=work_dtype(boxes1, boxes2))
@@ -82,7 +83,7 @@ def _backward(grad: Tensor, boxes1: Tensor, boxes2: Tensor) -> Tensor:
     out = _backward_output(grad, boxes1, boxes2)
     if not grad.numel():
         return out.zero_()
-    _pairs.run(native.core.box_iou_backward, boxes1, boxes2, grad=grad.to(out.dtype), out=out)
+    pairs.run(native.core.box_iou_backward, boxes1, boxes2, grad=grad.to(out.dtype), out=out)
     return out
 
 
@@ -102,7 +103,7 @@ def _gradient(compute: Function, *boxes: Tensor) -> Tensor:
 
 
 def _batching(_: Any, dims: Sequence[int | None], *both: Tensor) -> tuple[Tensor, int]:
-    return _op(*_pairs.batched(dims, both, 4)), 0
+    return _op(*pairs.batched(dims, both, 4)), 0
 
 
 _op = register(

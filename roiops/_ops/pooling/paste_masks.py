@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from roiops._arguments import int_pair
+from roiops._ops.arguments import int_pair
 from roiops._runtime import checks, native
 from roiops._runtime.native import dense, work_dtype
 from roiops._runtime.registry import Function, register

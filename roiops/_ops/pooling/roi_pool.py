@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops import _pooling
-from roiops._arguments import as_rois, int_pair
-from roiops._pooling_module import PoolingModule
+from roiops._ops.arguments import as_rois, int_pair
+from roiops._ops.pooling import shared
+from roiops._ops.pooling.module import PoolingModule
 from roiops._runtime import checks, native, onnx
 from roiops._runtime.registry import Function, register
 from roiops._runtime.transforms import attach
@@ -50,8 +50,8 @@ class RoIPool(PoolingModule):
 def _pool(
     features: list[Tensor], rois: Tensor, size: Sequence[int], scales: Sequence[float], min_cells: float
 ) -> Tensor:
-    out = _pooling.checked_output(features, rois, size, scales)
-    return _pooling.forward(native.core.roi_pool, features, rois, scales, min_cells, out, argmax=None)
+    out = shared.checked_output(features, rois, size, scales)
+    return shared.forward(native.core.roi_pool, features, rois, scales, min_cells, out, argmax=None)
 
 
 def _pool_gradient(
@@ -65,7 +65,7 @@ def _pool_gradient(
 def _attach(
     out: Tensor, argmax: Tensor, features: list[Tensor], rois: Tensor, rest: tuple[Any, ...]
 ) -> Tensor:
-    settings = _pooling.layout_of(features) + rest
+    settings = shared.layout_of(features) + rest
     return attach([out], features, [rois, argmax], lambda *some: _backward_op(*some, *settings))[0]
 
 
@@ -111,7 +111,7 @@ def _fits_narrow(features: Sequence[Tensor]) -> bool:
 def _with_argmax_outputs(
     features: list[Tensor], rois: Tensor, size: Sequence[int], narrow: bool, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    out = _pooling.output(features, rois, size, *rest)
+    out = shared.output(features, rois, size, *rest)
     return out, torch.empty_like(out, dtype=torch.int16 if narrow else torch.int32)
 
 
@@ -123,13 +123,11 @@ def _with_argmax(
     scales: list[float],
     min_cells: float,
 ) -> tuple[Tensor, Tensor]:
-    out = _pooling.checked_output(features, rois, size, scales)
+    out = shared.checked_output(features, rois, size, scales)
     if narrow and not _fits_narrow(features):
         raise ValueError(f"narrow needs fewer than 65,536 cells, got {[list(f.shape[2:]) for f in features]}")
     argmax = out.new_empty(*out.shape, dtype=torch.int16 if narrow else torch.int32)
-    return _pooling.forward(
-        native.core.roi_pool, features, rois, scales, min_cells, out, argmax=argmax
-    ), argmax
+    return shared.forward(native.core.roi_pool, features, rois, scales, min_cells, out, argmax=argmax), argmax
 
 
 def _with_argmax_gradient(
@@ -145,7 +143,7 @@ def _backward(grad: Tensor, rois: Tensor, argmax: Tensor, *rest: Any) -> list[Te
         raise ValueError(f"argmax must be int16 or int32 in the shape of grad, {list(grad.shape)}, got {got}")
     checks.check_real("argmax", argmax)
     checks.check_beside("argmax", argmax, "grad", grad)
-    return _pooling.backward(native.core.roi_pool, grad, rois, *rest, argmax=argmax.contiguous())
+    return shared.backward(native.core.roi_pool, grad, rois, *rest, argmax=argmax.contiguous())
 
 
 def in_output_order(argmax: Tensor) -> Tensor:
@@ -171,7 +169,7 @@ def _read_winners(*tensors: Tensor) -> list[Tensor]:
     ]
 
 
-_op, pyramid_op = _pooling.register_forward("roi_pool", "", _pool, _pool_gradient, _onnx_node)
+_op, pyramid_op = shared.register_forward("roi_pool", "", _pool, _pool_gradient, _onnx_node)
 register(
     "roi_pool_with_argmax(Tensor[] features, Tensor rois, SymInt[2] output_size, bool narrow, float[] scales,"
     " float min_cells) -> (Tensor, Tensor)",
@@ -184,7 +182,7 @@ _backward_op = register(
     "roi_pool_backward(Tensor grad, Tensor rois, Tensor argmax, SymInt[] sizes, bool channels_last,"
     " float[] scales, float min_cells) -> Tensor[]",
     kernel=_backward,
-    outputs=lambda grad, rois, _, *rest: _pooling.gradients(grad, rois, *rest),
+    outputs=lambda grad, rois, _, *rest: shared.gradients(grad, rois, *rest),
     gradient=lambda compute, grad, rois, argmax, *_: attach(compute(), [grad], [rois, argmax], _read_winners),
     differentiable=["grad"],
 )

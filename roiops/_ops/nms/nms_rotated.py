@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from roiops._nms import UNKNOWN_LENGTH, greedy_nms, greedy_output, in_one_class
+from roiops._ops.nms.nms import UNKNOWN_LENGTH, greedy_nms, greedy_output, in_one_class
 from roiops._runtime.registry import register
 
 

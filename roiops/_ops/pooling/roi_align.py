@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from roiops._arguments import as_rois, int_pair
-from roiops._linear_pooling import register_linear
-from roiops._pooling_module import PoolingModule
+from roiops._ops.arguments import as_rois, int_pair
+from roiops._ops.pooling.linear import register_linear
+from roiops._ops.pooling.module import PoolingModule
 from roiops._runtime import checks, onnx
 
 torch.fx.wrap("as_rois")

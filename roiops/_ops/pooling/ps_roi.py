@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from roiops import _roi_align, _roi_pool
-from roiops._arguments import as_rois, int_pair
-from roiops._linear_pooling import register_linear
-from roiops._pooling import Kind
-from roiops._pooling_module import PoolingModule
+from roiops._ops.arguments import as_rois, int_pair
+from roiops._ops.pooling import roi_align, roi_pool
+from roiops._ops.pooling.linear import register_linear
+from roiops._ops.pooling.module import PoolingModule
+from roiops._ops.pooling.shared import Kind
 
 torch.fx.wrap("as_rois")
 torch.fx.wrap("int_pair")
@@ -86,7 +86,7 @@ def _onnx_each_bin(level: Tensor, images: Tensor, down: Tensor, across: Tensor, 
     owners = images.long()[:, None] * bins + torch.arange(bins, device=level.device)
     edges = [across[:, None].expand(-1, *size, 2), down[:, :, None].expand(-1, *size, 2)]
     boxes = torch.stack(edges, dim=4).reshape(-1, 4)
-    pooled = _roi_align.onnx_node(maps, owners.flatten(), boxes, (1, 1), ratio, True)
+    pooled = roi_align.onnx_node(maps, owners.flatten(), boxes, (1, 1), ratio, True)
     return pooled.reshape(-1, *size, maps.shape[1]).permute(0, 3, 1, 2)
 
 
@@ -99,7 +99,7 @@ def _onnx_steps(extents: Tensor, bins: int) -> Tensor:
 def _onnx_align(level: Tensor, images: Tensor, boxes: Tensor, size: Sequence[int], ratio: int) -> Tensor:
     if ratio <= 0:  # rounding a bin's edges could change its number of samples
         bins = size[0] * size[1]
-        every = _roi_align.onnx_node(level, images, boxes, size, ratio, True)
+        every = roi_align.onnx_node(level, images, boxes, size, ratio, True)
         own = torch.arange(bins, device=level.device) * (bins + 1)
         return every.unflatten(1, (-1, bins)).flatten(2).index_select(2, own).unflatten(2, size)
     down, across = (
@@ -111,7 +111,7 @@ def _onnx_align(level: Tensor, images: Tensor, boxes: Tensor, size: Sequence[int
 
 def _onnx_pool(level: Tensor, images: Tensor, boxes: Tensor, size: Sequence[int]) -> Tensor:
     """Adaptive samples of a box of whole cells fall on each of them once."""
-    cells = _roi_pool.onnx_rounded(boxes).to(boxes.dtype)
+    cells = roi_pool.onnx_rounded(boxes).to(boxes.dtype)
 
     def edges(axis: int) -> Tensor:
         steps = _onnx_steps((cells[:, axis + 2] - cells[:, axis]).clamp(min=1), size[1 - axis])
@@ -125,7 +125,7 @@ _KIND = Kind(position_sensitive=True)
 _align_op, _ = register_linear(
     "ps_roi_align",
     ", int sampling_ratio",
-    lambda ratio: {"sampling_ratio": _roi_align.checked_ratio(ratio)},
+    lambda ratio: {"sampling_ratio": roi_align.checked_ratio(ratio)},
     _onnx_align,
     _KIND,
 )

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from roiops._arguments import as_rois, int_pair
-from roiops._linear_pooling import register_linear
-from roiops._pooling import Kind
-from roiops._pooling_module import PoolingModule
-from roiops._roi_align import checked_ratio
+from roiops._ops.arguments import as_rois, int_pair
+from roiops._ops.pooling.linear import register_linear
+from roiops._ops.pooling.module import PoolingModule
+from roiops._ops.pooling.roi_align import checked_ratio
+from roiops._ops.pooling.shared import Kind
 
 torch.fx.wrap("as_rois")
 torch.fx.wrap("int_pair")

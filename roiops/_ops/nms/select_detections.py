@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from roiops import _nms
+from roiops._ops.nms import nms
 from roiops._runtime import checks, native, onnx
 from roiops._runtime.native import work_dtype
 from roiops._runtime.registry import register
@@ -61,7 +61,7 @@ def _outputs(
 def _select(
     boxes: Tensor, scores: Tensor, iou_threshold: float, score_threshold: float | None, max_output: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    _nms.check_settings(iou_threshold, max_output, score_threshold)
+    nms.check_settings(iou_threshold, max_output, score_threshold)
     checks.check_at_most("max_output", max_output, checks.MAX_BOXES)
     out_boxes, out_scores, labels, counts = _outputs(
         boxes, scores, iou_threshold, score_threshold, max_output
@@ -92,19 +92,19 @@ def _onnx(
         if score_threshold is not None:
             wide = values.to(work_dtype(values))
             pairs = (wide > onnx.constant(score_threshold, wide)).nonzero()[:, 0]
-        pairs = pairs.index_select(0, _nms.onnx_order(values.index_select(0, pairs)))
+        pairs = pairs.index_select(0, nms.onnx_order(values.index_select(0, pairs)))
         columns = pairs.new_full((1,), scores.shape[2])
         rows = onnx.node("Div", pairs, columns, shape=pairs.shape, dtype=torch.int64)
         labels = pairs - rows * columns
         found = boxes[image].flatten(0, -2).index_select(0, pairs if boxes.dim() == 4 else rows)
-        kept = _nms.onnx_survivors(found, None, _nms.onnx_classes(labels), iou_threshold, max_output)
-        places = _nms.onnx_first_kept(kept, max_output)
+        kept = nms.onnx_survivors(found, None, nms.onnx_classes(labels), iou_threshold, max_output)
+        places = nms.onnx_first_kept(kept, max_output)
         parts = (found.to(_box_dtype(boxes)), values.index_select(0, pairs), labels)
-        return *(_nms.onnx_rows_at(places, part, 0) for part in parts), (places > 0).long().sum()
+        return *(nms.onnx_rows_at(places, part, 0) for part in parts), (places > 0).long().sum()
 
-    _nms.check_settings(iou_threshold, max_output, score_threshold)
+    nms.check_settings(iou_threshold, max_output, score_threshold)
     _check_tensors(boxes, scores)
-    return _nms.onnx_each_image(for_image, scores, "select_detections")
+    return nms.onnx_each_image(for_image, scores, "select_detections")
 
 
 _op = register(

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from roiops import _nms
-from roiops._boxes import onnx_decode
+from roiops._ops.boxes.coding import onnx_decode
+from roiops._ops.nms import nms
 from roiops._runtime import checks, native, onnx
 from roiops._runtime.native import dense, work_dtype
 from roiops._runtime.registry import register
@@ -83,7 +83,7 @@ def _outputs(
 
 
 def _check_settings(pre_nms: int, post_nms: int, iou_threshold: float, min_size: float) -> None:
-    _nms.check_settings(iou_threshold)
+    nms.check_settings(iou_threshold)
     for name, value in (("pre_nms", pre_nms), ("post_nms", post_nms), ("min_size", min_size)):
         if not value >= 0:
             raise ValueError(f"{name} must be 0 or more, got {value}")
@@ -143,7 +143,7 @@ def _onnx(
     level_sizes: Sequence[int] | None,
 ) -> tuple[Tensor, ...]:
     def for_image(image: int) -> tuple[Tensor, ...]:
-        order = _nms.onnx_order(scores[image])
+        order = nms.onnx_order(scores[image])
         members = levels.index_select(0, order) == torch.arange(len(sizes), device=order.device)[:, None]
         best = (members & (members.long().cumsum(1) <= pre_nms)).any(dim=0).nonzero()[:, 0]
         order, members = order.index_select(0, best), members.index_select(1, best)
@@ -152,11 +152,11 @@ def _onnx(
         boxes = torch.where(boxes < 0, 0.0, boxes)  # unlike Clip and Min, Where is sure to keep NaN
         boxes = torch.where(boxes > edges, edges, boxes)
         large = boxes[:, 2:] - boxes[:, :2] >= onnx.constant(min_size, boxes)
-        kept = _nms.onnx_survivors(boxes, large[:, 0] & large[:, 1], members, iou_threshold, post_nms)
-        places, values = _nms.onnx_first_kept(kept, post_nms), scores[image].index_select(0, order)
+        kept = nms.onnx_survivors(boxes, large[:, 0] & large[:, 1], members, iou_threshold, post_nms)
+        places, values = nms.onnx_first_kept(kept, post_nms), scores[image].index_select(0, order)
         return (
-            _nms.onnx_rows_at(places, boxes, 0),
-            _nms.onnx_rows_at(places, values, 0),
+            nms.onnx_rows_at(places, boxes, 0),
+            nms.onnx_rows_at(places, values, 0),
             (places > 0).long().sum(),
         )
 
@@ -165,7 +165,7 @@ def _onnx(
     if checks.differ(sum(sizes), anchors.shape[0]):
         raise ValueError(f"level_sizes must add up to {anchors.shape[0]} anchors, got {sizes}")
     levels = torch.cat([scores.new_full((size,), i, dtype=torch.int64) for i, size in enumerate(sizes)])
-    return _nms.onnx_each_image(for_image, scores, "propose")
+    return nms.onnx_each_image(for_image, scores, "propose")
 
 
 _op = register(

@@ -1,0 +1,1 @@
+"""Anchors, IoU, box coding and matching."""

@@ -1,0 +1,1 @@
+"""Non-maximum suppression, and the stages of a detector that end in it."""
