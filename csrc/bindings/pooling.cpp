@@ -22,6 +22,7 @@ Pooling describe(const Call& call, Levels levels, Numbers scales, Numbers min_ar
   p.dtype = dtype_of(pooled.element);
   p.images = int(levels[0].size(-4)), p.channels = int(pooled.size(-3)), p.roi_count = pooled.size(-4);
   p.bins_y = int(pooled.size(-2)), p.bins_x = int(pooled.size(-1));
+  p.levels_given = min_areas[0] < 0;
   p.roi_columns = kind == Kind::kRotated ? 6 : 5;
   require(kind != Kind::kPositionSensitive || count == 1, "levels", "to be one map");
   const int64_t channels = kind == Kind::kPositionSensitive ? ps_channels(p) : p.channels;

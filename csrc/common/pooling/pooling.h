@@ -26,6 +26,8 @@ struct Pooling {
   int bins_y, bins_x;
   void* pooled;         // [roi_count, channels, bins_y, bins_x]: the output, or its gradient
   int roi_columns = 5;  // 6 for rotated RoIs
+  // The caller has chosen each RoI's level, and the first column is image * kMaxLevels + level.
+  bool levels_given = false;
 };
 
 // The half-open range [begin, end).
@@ -58,9 +60,15 @@ struct RoiPlace {
   // Sets all but `finite`.
   template <class W>
   ROIOPS_INLINE void locate(const Pooling& p, W image_index, W box_area) {
-    image = static_cast<int>(clamp(image_index, W(0), W(greater(p.images - 1, 0))));
+    const int maps = p.levels_given ? p.images * kMaxLevels : p.images;
+    image = static_cast<int>(clamp(image_index, W(0), W(greater(maps - 1, 0))));
     has_image = W(image) == image_index && p.images > 0;
     level = 0;
+    if (p.levels_given) {
+      level = lesser(image % kMaxLevels, p.level_count - 1);
+      image = lesser(image / kMaxLevels, greater(p.images - 1, 0));
+      return;
+    }
     while (level + 1 < p.level_count && box_area >= W(p.levels[level + 1].min_area)) ++level;
   }
 };

@@ -17,6 +17,8 @@ from roiops._runtime.registry import Function, register
 MAX_BINS = 2**14  # along one side of the output
 MAX_SIDE = 2**24  # images, channels, rows or columns: float32 counts exactly up to here
 MAX_CELLS = 2**32 - 1  # in one channel of one image, over all levels: the argmax is 32 bits
+# As `min_cells`, this says that the first column of a RoI is `image * max_levels + level`.
+LEVELS_GIVEN = -math.inf
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ UPRIGHT = Kind()
 def _min_areas(min_cells: float, *scales: float) -> list[float]:
     """A box goes to the last level on which it is at least `min_cells` across, or else to the first."""
     checks.check_positive("spatial_scale" if len(scales) == 1 else "scales", scales)
+    if min_cells == LEVELS_GIVEN:
+        return [LEVELS_GIVEN] * len(scales)
     if any(finer <= coarser for finer, coarser in pairwise(scales)):
         raise ValueError(f"scales must fall from the finest level to the coarsest, got {list(scales)}")
     checks.check_positive("min_cells (canonical_scale / 2**canonical_level)", [min_cells])
