@@ -1,6 +1,6 @@
 """The input of the cases: one 600×800 image, a 512×38×50 float32 map, and an RPN's output on it.
 
-The boxes come from a file such as `benchmarks.proposals` writes. Without one they are seeded look-alikes:
+The boxes come from a file such as `benchmarks.proposals` writes. Without one they are seeded imitations:
 boxes scattered around a few dozen objects, with the better fits scoring higher, over small low-scoring ones.
 Either way NMS gets them shuffled, so that it has to sort.
 
@@ -8,6 +8,7 @@ The pyramid case has two 800×1344 images, four levels of 256 channels, and alwa
 """
 
 import hashlib
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ NMS_BOXES = 12_000
 NMS_THRESHOLD = 0.7
 PYRAMID = (2, 256, 800, 1344)  # images, channels, and the images' height and width
 PYRAMID_STRIDES = (4, 8, 16, 32)
+BOXES_PER_OBJECT = 50  # in a rotated scene
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,21 @@ def detector_boxes(count: int, image: tuple[int, int], seed: int = 0) -> Tensor:
     sides = (100 * (0.9 * size + shape * torch.tensor([0.3, -0.3])).exp()).minimum(bounds)
     corners = torch.rand(count, 2, generator=generator) * (bounds - sides)
     return torch.cat([corners, corners + sides], dim=1)
+
+
+def rotated_scene(count: int, aspect: float = 2.5, seed: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    """Objects at any angle, 200 to 1024×1024 pixels, and `count` boxes about them with distinct scores."""
+    generator, objects = seeded(seed), -(-count // BOXES_PER_OBJECT)
+    places = torch.rand(objects, 3, generator=generator)
+    sides = 36 * (0.35 * torch.randn(objects, 2, generator=generator)).exp()
+    sides *= torch.tensor([aspect, 1 / aspect]).sqrt()
+    truth = torch.cat([places[:, :2] * 1024 * math.sqrt(objects / 200), sides, places[:, 2:] * 180 - 90], 1)
+    x, y, width, height, degrees = truth[torch.randint(objects, (count,), generator=generator)].T
+    error = 0.12 * torch.randn(5, count, generator=generator)
+    u, v, cos, sin = error[0] * width, error[1] * height, degrees.deg2rad().cos(), degrees.deg2rad().sin()
+    centres = [x + u * cos + v * sin, y - u * sin + v * cos]
+    shapes = [width * error[2].exp(), height * error[3].exp(), degrees + error[4] * 120 / aspect]
+    return truth, torch.stack(centres + shapes, 1), (torch.randperm(count, generator=generator) + 1) / count
 
 
 def quartered(boxes: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Whole inferences and training steps of stock torchvision detectors, patched and unpatched.
+"""Whole inferences and training steps of unmodified torchvision detectors, patched and unpatched.
 
 The models have random weights, and see two generated images of different sizes. Three things keep their load
 like a trained model's. The batch norms take their statistics from the images, or the boxes would blow up. An

@@ -15,7 +15,8 @@ from unittest import mock
 import torch
 import torchvision
 
-from benchmarks import engines, inputs, memory, models, soft_nms, timing
+from benchmarks import engines, inputs, memory, models, timing
+from benchmarks.nms import soft_nms
 from benchmarks.report import Record, one_line
 from benchmarks.work import FILL, OPENCV, OURS, TORCHVISION, Case, Work
 from roiops._runtime import native

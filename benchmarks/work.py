@@ -61,3 +61,7 @@ class Case:
 
 def pair(ours: Callable[[], Any], theirs: Callable[[], Any]) -> dict[str, Side]:
     return {OURS: Side(ours), TORCHVISION: Side(theirs)}
+
+
+def unpadded(rows: Tensor, counts: Tensor) -> list[Tensor]:
+    return [row[:count] for row, count in zip(rows, counts.tolist(), strict=True)]

@@ -22,7 +22,7 @@ Proposals = Mapping[Path, Tensor]  # in each image's own pixels, best first
 
 
 class Pipeline:
-    """Holds the trunk's map of every image, so that the later stages can be run many times."""
+    """Holds the backbone's map of every image, so that the later stages can be run many times."""
 
     def __init__(self, model: RCNN, dataset: Dataset) -> None:
         self.model, self.dataset = model, dataset
@@ -63,7 +63,7 @@ class Pipeline:
         return proposals
 
     def map50(self, proposals: Proposals, head: RCNN | None = None) -> float:
-        """The mAP of the model's head on these proposals, or that of another head on the same trunk."""
+        """The mAP of the model's head on these proposals, or that of another head on the same backbone."""
 
         def detect(path: Path) -> dict[str, Tensor]:
             features, sizes = self._maps[path]

@@ -13,7 +13,7 @@ import torch
 import torchvision
 from matplotlib.figure import Figure
 
-from benchmarks import cases, chart, engines, inputs, memory, models, pooling, report, timing
+from benchmarks import cases, chart, engines, inputs, memory, models, report, timing
 from benchmarks.__main__ import main
 from benchmarks.run import measure
 from benchmarks.work import ATOMIC, FEWER_BOXES, FILL, FLOOR, OURS, TORCHVISION
@@ -71,7 +71,7 @@ def test_a_gpu_run_is_timed_by_events_and_reported(tmp_path, monkeypatch, capsys
         monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=answer))
     monkeypatch.setattr(timing, "bandwidth", lambda device, clock: 1e10)
     monkeypatch.setattr(timing, "ROUNDS", 1)
-    monkeypatch.setattr(pooling, "MAP", (1, 1, 38, 50))
+    monkeypatch.setattr(inputs, "MAP", (1, 1, 38, 50))
     chosen = [case for case in cases.cases("cuda") if case.name == "roi_pool deterministic backward"]
     run = json.loads(json.dumps(measure({"cpu:0": chosen}, 0)))  # any name but "cpu" is taken for a GPU
     assert f"{ATOMIC} 2 ms" in capsys.readouterr().err
@@ -122,8 +122,8 @@ def test_absent_engines_are_noted(command, monkeypatch, capsys):
 
 
 def test_a_case_whose_only_peer_is_absent_is_timed_alone(command, monkeypatch, capsys):
-    monkeypatch.setattr("benchmarks.soft_nms.opencv_version", lambda: None)
-    monkeypatch.setattr("benchmarks.rotated.has_peer", lambda: False)
+    monkeypatch.setattr("benchmarks.nms.soft_nms.opencv_version", lambda: None)
+    monkeypatch.setattr("benchmarks.boxes.box_iou_rotated.has_peer", lambda: False)
     assert command("--only", "soft_nms, linear", "box_iou_rotated, few") == 0
     table = capsys.readouterr().out.partition("Case with no peer installed")[2]
     assert "soft_nms, linear" in table and "box_iou_rotated, few boxes" in table

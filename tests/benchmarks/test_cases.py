@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import cases, crowds, inputs, pooling, sweep
+from benchmarks import cases, inputs, sweep
+from benchmarks.nms import _crowds
 from benchmarks.work import FILL, FLOOR, ONNXRUNTIME, OPENVINO, OURS, TORCHVISION
 
 CASES = {(case.name, case.size): case for device in ("cuda", "cpu") for case in cases.cases(device)}
@@ -22,9 +23,9 @@ def data():
 
 @pytest.mark.parametrize("case", [*CASES.values(), *SWEPT], ids=lambda case: f"{case.label}, {case.size}")
 def test_each_side_agrees_and_one_wrong_value_is_noticed(case, data, monkeypatch):
-    monkeypatch.setattr(pooling, "MAP", (1, 2, 38, 50))
-    monkeypatch.setattr(pooling, "PYRAMID", (2, 2, 800, 1344))
-    monkeypatch.setattr("benchmarks.stages.NMS_BOXES", 600)
+    monkeypatch.setattr(inputs, "MAP", (1, 2, 38, 50))
+    monkeypatch.setattr(inputs, "PYRAMID", (2, 2, 800, 1344))
+    monkeypatch.setattr(inputs, "NMS_BOXES", 600)
     threads = torch.get_num_threads()
     work = case.build(data, "cpu")
     assert {*case.targets, *case.limits} <= {*work.sides, FLOOR, OPENVINO, ONNXRUNTIME}
@@ -41,7 +42,7 @@ def test_each_side_agrees_and_one_wrong_value_is_noticed(case, data, monkeypatch
 
 @pytest.mark.parametrize(("kind", "threshold"), [("long", 0), ("equal", 1)])
 def test_a_crowd_is_checked_beyond_the_boxes_that_torchvision_gets(kind, threshold):
-    work = crowds.beside_best_tenth(kind, 4000, threshold, None, "cpu")
+    work = _crowds.beside_best_tenth(kind, 4000, threshold, None, "cpu")
     ours, theirs = (work.sides[name].result() for name in (OURS, TORCHVISION))
     work.check(ours, theirs)
     with pytest.raises(AssertionError, match="wrongly kept or dropped"):

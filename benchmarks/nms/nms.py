@@ -1,10 +1,9 @@
-"""The cases of NMS, anchors, IoU and box coding.
+"""`nms` and `batched_nms`.
 
 - NMS must give the same indices in the same order. torchvision has no `max_output`, so its full
   result is cut.
 - For `batched_nms` the order within a tie is free, because torchvision shuffles it. Corners are rounded to a
   quarter of a pixel, so that torchvision's shifting of each class is exact.
-- Anchors must agree bit for bit, and IoU and box coding within rounding.
 """
 
 from dataclasses import replace
@@ -13,21 +12,17 @@ from functools import partial
 import torch
 import torchvision
 from torch import Tensor
-from torchvision.models.detection._utils import BoxCoder
-from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.image_list import ImageList
 
 import roiops
-from benchmarks import engines
-from benchmarks.inputs import HEIGHT, MAP, NMS_THRESHOLD, STRIDE, WIDTH, Proposals, quartered, ranks, seeded
+from benchmarks import engines, sweep
+from benchmarks.inputs import HEIGHT, NMS_THRESHOLD, WIDTH, Proposals, quartered, ranks, seeded
+from benchmarks.nms import _crowds
+from benchmarks.nms._sweep import along_each_axis
 from benchmarks.timing import Side
-from benchmarks.work import FEWER_BOXES, OURS, Work, identical, pair
-
-_SIZES, _RATIOS = (128, 256, 512), (0.5, 1.0, 2.0)
-_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
+from benchmarks.work import FEWER_BOXES, OPENVINO, OURS, TORCHVISION, WITHOUT, Case, Work, identical, pair
 
 
-def nms(max_output: int | None, data: Proposals, device: str) -> Work:
+def _plain(max_output: int | None, data: Proposals, device: str) -> Work:
     boxes, scores = data.boxes.to(device), data.scores.to(device)
     sides = pair(
         lambda: roiops.nms(boxes, scores, NMS_THRESHOLD, max_output),
@@ -36,12 +31,12 @@ def nms(max_output: int | None, data: Proposals, device: str) -> Work:
     return Work(sides, [scores, boxes[:max_output]])
 
 
-def nms_beside_engines(data: Proposals, device: str) -> Work:
-    work = nms(None, data, device)
+def _beside_engines(data: Proposals, device: str) -> Work:
+    work = _plain(None, data, device)
     return replace(work, sides={**work.sides, **engines.nms(data.boxes, data.scores, NMS_THRESHOLD)})
 
 
-def small_nms(count: int, data: Proposals, device: str) -> Work:
+def _few(count: int, data: Proposals, device: str) -> Work:
     boxes, scores = data.boxes[:count].to(device), data.scores[:count].to(device)
     ours, theirs = (
         partial(library.nms, boxes, scores, NMS_THRESHOLD) for library in (roiops, torchvision.ops)
@@ -49,7 +44,7 @@ def small_nms(count: int, data: Proposals, device: str) -> Work:
     return Work(pair(ours, theirs), [boxes, scores], calls=200)
 
 
-def tiled_nms(per_tile: int, data: Proposals, device: str) -> Work:
+def _tiled(per_tile: int, data: Proposals, device: str) -> Work:
     """20 copies of an image side by side, against 2. Each must keep what torchvision keeps of one."""
     boxes, order = quartered(data.boxes[:per_tile]), ranks(data.scores[:per_tile])
 
@@ -69,7 +64,7 @@ def tiled_nms(per_tile: int, data: Proposals, device: str) -> Work:
     return Work(sides, inputs[OURS], check)
 
 
-def batched_nms(classes: int, data: Proposals, device: str) -> Work:
+def _batched(classes: int, data: Proposals, device: str) -> Work:
     boxes, scores = quartered(data.boxes).to(device), data.scores.to(device)
     idxs = torch.randint(classes, scores.shape, generator=seeded(1)).to(device)
 
@@ -84,35 +79,53 @@ def batched_nms(classes: int, data: Proposals, device: str) -> Work:
     return Work(sides, [boxes, scores, idxs], check)
 
 
-def anchors(_: Proposals, device: str) -> Work:
-    rows, columns = MAP[2:]
-    features = torch.empty(MAP, device=device)
-    size = (rows * STRIDE, columns * STRIDE)  # torchvision works the stride out from the image
-    images = ImageList(torch.empty(1, 3, *size, device=device), [size])
-    ours = roiops.AnchorGenerator(_SIZES, _RATIOS, STRIDE).to(device)
-    theirs = AnchorGenerator((_SIZES,), (_RATIOS,))
-    return Work(pair(lambda: ours(features), lambda: theirs(images, [features])[0]), [ours.base])
+def _large_scenes() -> list[Case]:
+    return [
+        Case("nms, tiled", "200,000 boxes", partial(_tiled, 10_000), limits={FEWER_BOXES: 16}),
+        *(
+            Case(
+                "nms, mixed sizes",
+                f"200,000 boxes, IoU {threshold}",
+                partial(_crowds.mixed_sizes, 200_000, threshold),
+                limits={FEWER_BOXES: 15},
+            )
+            for threshold in (0.5, 0.7)
+        ),
+        *(
+            Case(
+                f"nms, a few {kind} boxes",
+                f"100,000 boxes, IoU {threshold}",
+                partial(_crowds.with_outliers, kind, 100_000, threshold),
+                limits={WITHOUT: 2},
+            )
+            for kind in _crowds.OUTLIERS
+            for threshold in (0, 0.5)
+        ),
+    ]
 
 
-def box_iou(count: int, data: Proposals, device: str) -> Work:
-    first, second = data.rois(count)[:, 1:].contiguous().to(device), data.boxes.to(device)
-    sides = pair(lambda: roiops.box_iou(first, second), lambda: torchvision.ops.box_iou(first, second))
-    return Work(sides, [first, second], partial(torch.testing.assert_close, rtol=0, atol=1e-6))
+def cases(device: str) -> list[Case]:
+    cpu = device == "cpu"
+    return [
+        Case("nms", "12,000 boxes", _beside_engines, {TORCHVISION: 30, OPENVINO: 2.5}, headline=True)
+        if cpu
+        else Case("nms", "12,000 boxes", partial(_plain, None), {TORCHVISION: 8}, headline=True),
+        Case("nms, few boxes", "20 boxes", partial(_few, 20), {TORCHVISION: 1}),
+        *(_large_scenes() if cpu else []),
+        Case("nms max_output", "12,000 boxes to 300", partial(_plain, 300)),
+        Case("batched_nms", "12,000 boxes, 20 classes", partial(_batched, 20), headline=True),
+    ]
 
 
-def encode(data: Proposals, device: str) -> Work:
-    anchors, coder = data.boxes.to(device), BoxCoder(_WEIGHTS)
-    boxes = anchors.roll(1, 0)
-    sides = pair(
-        lambda: roiops.encode_boxes(boxes, anchors, _WEIGHTS), lambda: coder.encode_single(boxes, anchors)
-    )
-    return Work(sides, [boxes, anchors], partial(torch.testing.assert_close, rtol=1e-5, atol=1e-3))
+def sweep_cases(device: str) -> list[Case]:
+    def crowded(size: str, kind: str, threshold: float) -> Case:
+        build = partial(_crowds.beside_best_tenth, kind, 100_000, threshold)
+        return sweep.hard_input(
+            "nms", f"100,000 {size}, IoU {threshold} (torchvision: the best tenth)", build
+        )
 
-
-def decode(data: Proposals, device: str) -> Work:
-    anchors, coder = data.boxes.to(device), BoxCoder(_WEIGHTS)
-    deltas = torch.randn(anchors.shape, generator=seeded()).to(device)
-    sides = pair(
-        lambda: roiops.decode_boxes(deltas, anchors, _WEIGHTS), lambda: coder.decode_single(deltas, anchors)
-    )
-    return Work(sides, [deltas, anchors], partial(torch.testing.assert_close, rtol=1e-5, atol=1e-3))
+    return [
+        *along_each_axis(device),
+        crowded("small boxes with 2 long", "long", 0),
+        crowded("equal boxes", "equal", 1),
+    ]

@@ -1,0 +1,1 @@
+"""Box overlaps, coding, matching and anchors."""

@@ -1,0 +1,1 @@
+"""NMS in all its forms, and the detector stages that end with it."""

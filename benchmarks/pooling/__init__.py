@@ -1,0 +1,1 @@
+"""RoI pooling in all its forms, and the pasting of masks."""
