@@ -1,7 +1,10 @@
-// From tensors to a kernel's pointers, and on to the device that holds them.
+// A Call turns tensors into a kernel's pointers, and runs the kernel on the device that holds them.
 //
-// roiops/ checks what users pass, and converts it. The checks here state what each kernel relies on, so that
-// a slip up there is an error and not a wild pointer.
+// roiops/ checks and converts what users pass. The checks here state what each kernel relies on, so that a
+// mistake there gives an error and not a wild pointer.
+//
+// The CUDA runtime is linked statically, so the module imports without a driver. It shares the thread's
+// context with torch, whose device guard surrounds every launch.
 #pragma once
 
 #include <optional>
@@ -61,7 +64,7 @@ class Call {
     return tensor ? dense<T>(name, *tensor, element, shape) : nullptr;
   }
 
-  // For a tensor that has no gaps, and that the kernel writes in full.
+  // Asks for huge pages for a dense tensor that the kernel writes in full.
   void will_fill(const Tensor& tensor) const {
     size_t bytes = tensor.element.bits / 8;
     for (int dim = 0; dim < tensor.rank; ++dim) bytes *= tensor.shape[dim];

@@ -1,8 +1,7 @@
-// roiops._core: the families of ops, and what was built.
+// The module roiops._core. It describes the build, and each family's file adds its own ops.
 #include <algorithm>
 
 #include "bindings/call.h"
-#include "cpu/boxes/kernels.h"
 #include "cpu/instruction_sets.h"
 
 namespace roiops::bindings {
@@ -22,9 +21,10 @@ void find_torch() {
   }
 }
 
-// False for views with the negative bit, lazy zeros, meta and sparse tensors, torch.func's leftover wrappers,
-// and tensors whose storage was shrunk.
-bool hold_their_values(const py::list& tensors) {
+// Whether the kernels can read every tensor's values straight from its memory. They cannot for views with the
+// negative bit, lazy zeros, meta and sparse tensors, torch.func's leftover wrappers, and tensors whose
+// storage was shrunk.
+bool have_readable_data(const py::list& tensors) {
   const auto name = [](const char* text) { return PyUnicode_InternFromString(text); };
   static PyObject *const is_neg = name("is_neg"), *const storage = name("untyped_storage"),
                          *const nbytes = name("nbytes"), *const offset = name("storage_offset");
@@ -52,7 +52,7 @@ void describe_build(py::module_& module) {
   module.attr("max_levels") = kMaxLevels;
   py::module_ cpu = module.def_submodule("cpu");
   cpu.def("instruction_sets", cpu::instruction_sets);
-  cpu.def("instruction_set", [] { return cpu::kernels().name; });
+  cpu.def("instruction_set", [] { return cpu::instruction_set().name; });
   cpu.def("select_instruction_set", cpu::select_instruction_set, "name"_a);
 #ifdef ROIOPS_CUDA_VERSION
   py::module_ cuda = module.def_submodule("cuda");
@@ -77,6 +77,6 @@ PYBIND11_MODULE(ROIOPS_MODULE, module) {
   using namespace roiops::bindings;
   find_torch();
   describe_build(module);
-  module.def("hold_their_values", hold_their_values, "tensors"_a);
+  module.def("have_readable_data", have_readable_data, "tensors"_a);
   for (Family::Define define : Family::all()) define(module);
 }

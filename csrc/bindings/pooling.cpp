@@ -1,4 +1,7 @@
+// The bindings of the pooling family. Each function checks its tensors, fills in the arguments and runs the
+// op.
 #include "bindings/call.h"
+#include "common/pooling/paste_masks.h"
 #include "common/pooling/ps_roi.h"
 #include "common/pooling/roi_align.h"
 #include "common/pooling/roi_align_rotated.h"
@@ -96,7 +99,21 @@ void ps_roi_pool(Levels levels, Numbers scales, Numbers min_areas, const Tensor&
   call.run([&](const auto& on) { backward ? ps_roi_pool_backward(p, on) : ps_roi_pool_forward(p, on); });
 }
 
-const Family family([](py::module_& module) {
+void paste_masks(const Tensor& masks, const Tensor& boxes, const Tensor& out) {
+  const Call call(masks);
+  require(masks.size(-1) <= 1 << 14 && greater(out.size(-2), out.size(-1)) <= 1 << 24, "masks and out",
+          "to have shorter sides");
+  PasteMasks p{};
+  p.dtype = dtype_of(masks.element), p.box_dtype = dtype_of(boxes.element);
+  p.count = boxes.size(-2), p.side = masks.size(-1), p.height = out.size(-2), p.width = out.size(-1);
+  p.masks = call.dense("masks", masks, masks.element, {p.count, 1, p.side, p.side});
+  p.boxes = call.dense("boxes", boxes, boxes.work(), {p.count, 4});
+  p.out = call.dense("out", out, masks.element, {p.count, 1, p.height, p.width});
+  call.will_fill(out);
+  call.run([&](const auto& on) { paste_masks(p, on); });
+}
+
+const Family pooling_family([](py::module_& module) {
   const auto define = [&](const char* name, auto function, auto... options) {
     module.def(name, function, py::kw_only(), "levels"_a, "scales"_a, "min_areas"_a, "rois"_a, "pooled"_a,
                "backward"_a, options...);
@@ -106,6 +123,7 @@ const Family family([](py::module_& module) {
   define("roi_align_rotated", roi_align_rotated, "sampling_ratio"_a);
   define("ps_roi_align", ps_roi_align, "sampling_ratio"_a);
   define("ps_roi_pool", ps_roi_pool);
+  module.def("paste_masks", paste_masks, py::kw_only(), "masks"_a, "boxes"_a, "out"_a);
 });
 
 }  // namespace

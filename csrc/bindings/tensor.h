@@ -39,7 +39,7 @@ struct Tensor {
   // Dimensions count from the last, which is -1. Missing leading ones have size 1.
   int64_t size(int dim) const { return rank + dim < 0 ? 1 : shape[rank + dim]; }
   int64_t stride(int dim) const { return rank + dim < 0 ? 0 : strides[rank + dim]; }
-  // The working precision for values like these.
+  // The precision in which kernels compute on this tensor.
   Element work() const { return element == kFloat64 ? kFloat64 : kFloat32; }
 };
 

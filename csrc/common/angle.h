@@ -23,26 +23,27 @@ template <class W>
 using Lane = typename LaneOf<W>::type;
 
 template <class W>
-struct Turn {
+struct Rotation {
   W cos, sin;
 };
 
-// The same direction, exactly, as an angle that the functions below can take. NaN if it is not finite.
+// Reduces an angle, without rounding, to a range that the functions below can take. An angle that is not
+// finite gives NaN.
 template <class W>
-ROIOPS_INLINE W within_few_turns(W degrees) {
+ROIOPS_INLINE W reduce_angle(W degrees) {
   return degrees < W(0x1p20) && degrees > W(-0x1p20) ? degrees : W(fmod(double(degrees), 360.0));
 }
 
-// For magnitudes below 2^22. W may be a CPU vector, here and in the next two functions.
+// The magnitude must be below 2^22. W may be a CPU vector, here and in the next two functions.
 template <class W>
 ROIOPS_INLINE W nearest_integer(W value) {
   const Lane<W> shift = Lane<W>(sizeof(Lane<W>) == 8 ? 0x1.8p52 : 0x1.8p23);  // its last bit is worth 1
   return (value + shift) - shift;
 }
 
-// Taylor's series, which reach the last bit for up to about 45 degrees either way.
+// Taylor series are accurate to the last bit for up to about 45 degrees either way.
 template <class W>
-ROIOPS_INLINE Turn<W> small_turn(W degrees) {
+ROIOPS_INLINE Rotation<W> small_rotation(W degrees) {
   using E = Lane<W>;
   const W x = degrees * E(0.017453292519943295), xx = x * x;
   W even = W{} + E(1. / 40320), odd = W{} + E(1. / 362880);
@@ -55,22 +56,22 @@ ROIOPS_INLINE Turn<W> small_turn(W degrees) {
           x - x * xx * (E(1. / 6) - xx * (E(1. / 120) - xx * (E(1. / 5040) - xx * odd)))};
 }
 
-// For an angle from `within_few_turns`. Taking off quarter turns rounds nothing.
+// The angle must come from `reduce_angle`. Subtracting multiples of 90 degrees rounds nothing.
 template <class W>
-ROIOPS_INLINE Turn<W> turn_of_few(W degrees) {
+ROIOPS_INLINE Rotation<W> rotation_of_reduced(W degrees) {
   using E = Lane<W>;
   const W quarters = nearest_integer(degrees * E(1. / 90));
-  const Turn<W> rest = small_turn(degrees - quarters * E(90));
+  const Rotation<W> rest = small_rotation(degrees - quarters * E(90));
   const W last = quarters - nearest_integer(quarters * E(0.25)) * E(4), squared = last * last;  // -2 to 2
   const W sign = E(1) - squared * E(0.5);
   return {squared == E(1) ? W{} - last * rest.sin : sign * rest.cos,
           squared == E(1) ? last * rest.cos : sign * rest.sin};
 }
 
-// Exact at multiples of 90, and NaN for an angle that is not finite.
+// The result is exact at multiples of 90 degrees, and NaN for an angle that is not finite.
 template <class W>
-ROIOPS_INLINE Turn<W> turn_of(W degrees) {
-  return turn_of_few(within_few_turns(degrees));
+ROIOPS_INLINE Rotation<W> rotation_of(W degrees) {
+  return rotation_of_reduced(reduce_angle(degrees));
 }
 
 }  // namespace roiops

@@ -8,7 +8,7 @@
 
 namespace roiops::cpu {
 
-// The most that a call may use.
+// The largest number of threads that a call may use.
 struct Threads {
   int count;
 
@@ -19,7 +19,8 @@ struct Threads {
 
 namespace roiops::cuda {
 
-// An entry point queues its kernels on this, on the thread's current device, and does not wait for them.
+// An entry point queues its kernels on this stream of the thread's current device, and does not wait for
+// them.
 using Stream = void*;
 
 // Gives memory, aligned to 16 bytes, that lasts until the stream has done what the call queues.
@@ -27,14 +28,14 @@ using Allocate = std::function<void*(size_t bytes)>;
 
 struct Queue {
   Stream stream;
-  bool ordered;  // sums must repeat bit for bit
+  bool ordered;  // whether sums must be deterministic
   Allocate allocate;
 
   operator Stream() const { return stream; }
 };
 
-// Pooling has kernels that work in blocks and kernels that take an element at a time, and chooses by the size
-// of the call. Tests and timings may overrule that.
+// Pooling has kernels whose blocks share work and kernels that give each element a thread. It chooses by the
+// sizes in cuda/tuning.cuh, but tests and timings may overrule that.
 enum class PoolingPath { kChosen, kBlocks, kElements };
 inline std::atomic<PoolingPath> pooling_path{PoolingPath::kChosen};
 

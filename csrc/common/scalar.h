@@ -1,4 +1,8 @@
 // Element types, and the few scalar helpers that host and device code share.
+//
+// Throughout csrc, T is a tensor's element type, W is the working precision (float or double), and `p` holds
+// the arguments of the call. A cell is one position of a feature map, and a bin is one position of a RoI's
+// output.
 #pragma once
 
 #include <math.h>
@@ -33,7 +37,7 @@ struct BFloat16 {
 template <class T>
 using Work = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// These three also take the CPU's vector types.
+// These three functions also take the CPU's vector types.
 template <class T>
 ROIOPS_INLINE T lesser(T a, T b) {
   return b < a ? b : a;

@@ -4,12 +4,10 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "cpu/boxes/kernels.h"
-
 namespace roiops::cpu {
 namespace {
 
-constexpr const Kernels* kSets[] = {ROIOPS_EACH_SET(ROIOPS_LIST_TABLE, kKernels)};
+constexpr const InstructionSet* kSets[] = {ROIOPS_EACH_SET(ROIOPS_LIST_TABLE, kInstructionSet)};
 
 int runnable_sets() {
 #ifdef ROIOPS_X86

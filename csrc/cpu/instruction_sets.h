@@ -1,11 +1,14 @@
-// simd/ is compiled once for each instruction set. Everything else in this folder is compiled for the
-// baseline, plans the work, and reaches the vector kernels through tables.
+// The vector kernels lie in simd/ folders, and use the vector extensions of GCC and Clang. They are compiled
+// for the baseline (SSE2 or NEON), AVX2 and AVX-512, each in its own namespace, and the widest set that the
+// processor runs is used. All other CPU code is compiled for the baseline. It plans the work, and reaches the
+// vector kernels through tables of function pointers.
 #pragma once
 
 #include <string>
 #include <vector>
 
-// X(namespace, ...) for each set that was built, from the narrowest. The tests' module has its own.
+// Expands X(namespace, ...) for each set that was built, from the narrowest. The tests' module has its own
+// set.
 #if defined(ROIOPS_X86)
 #define ROIOPS_EACH_SET(X, ...) X(baseline, __VA_ARGS__) X(avx2, __VA_ARGS__) X(avx512, __VA_ARGS__)
 #elif defined(ROIOPS_TEST_ISA)
@@ -30,10 +33,17 @@
 
 namespace roiops::cpu {
 
-// The place of the set in use: the widest that this processor runs, unless another was selected.
+// The index of the set in use, which is the widest that this processor runs unless another was selected.
 int selected_set();
 
-// The names of those that this processor runs.
+struct InstructionSet {
+  const char* name;
+  int vector_bytes;
+};
+
+ROIOPS_KERNEL_TABLE(InstructionSet, kInstructionSet, instruction_set)
+
+// The names of the sets that this processor runs.
 std::vector<std::string> instruction_sets();
 void select_instruction_set(const std::string& name);
 

@@ -1,6 +1,9 @@
-// Work runs on the OpenMP pool that torch has already started. A fork copies GNU OpenMP's record of that pool
-// but not its threads, and a parallel region would wait for them for ever. So a forked process, which cannot
-// tell whether its parent had a pool, starts threads for each call.
+// Work runs on the OpenMP pool that torch has already started. Clang's OpenMP keeps a second pool beside
+// torch's, and a compiler without OpenMP gives one thread.
+//
+// A fork copies GNU OpenMP's record of the pool but not its threads, and a parallel region would wait for
+// them for ever. So a forked process, which cannot tell whether its parent had a pool, starts threads for
+// each call.
 #include "cpu/parallel.h"
 
 #include <pthread.h>

@@ -1,4 +1,4 @@
-// Small things that keep inner loops short. Each is plain C++ in the emulator.
+// Small device functions that keep inner loops short. Each is plain C++ in the emulator.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -21,14 +21,14 @@ struct Divisor {
   }
 
   // Divides `number` in place, and returns the remainder.
-  __device__ __forceinline__ uint32_t take(uint32_t& number) const {
+  __device__ __forceinline__ uint32_t divmod(uint32_t& number) const {
     const uint32_t whole = number;
     number = quotient(whole);
     return whole - number * value;
   }
 };
 
-// Cells go by their number in row order, which makes an address one multiply-add. Given the same in C++, the
+// Gives the address of a cell from its number in row order, with one multiply-add. Given the same in C++, the
 // compiler spreads it over several 64-bit instructions, and keeps the parts in registers.
 template <class T>
 __device__ __forceinline__ T* cell_at(T* plane, uint32_t cell, uint32_t cell_bytes) {
@@ -70,7 +70,7 @@ __device__ __forceinline__ T load(const T* from) {
   return *from;
 }
 
-// The same for an unsigned integer of up to 32 bits.
+// Does the same for an unsigned integer of up to 32 bits.
 template <class Entry>
 __device__ __forceinline__ uint32_t load_number(const Entry* from) {
 #ifdef __CUDA_ARCH__
@@ -85,7 +85,7 @@ __device__ __forceinline__ uint32_t load_number(const Entry* from) {
 
 // Keeps a value in a register. The compiler would otherwise work it out again inside the loops that use it.
 template <class T>
-__device__ __forceinline__ T pinned(T value) {
+__device__ __forceinline__ T in_register(T value) {
 #ifdef __CUDA_ARCH__
   if constexpr (sizeof(T) == 8) {
     asm volatile("" : "+l"(value));
@@ -96,8 +96,9 @@ __device__ __forceinline__ T pinned(T value) {
   return value;
 }
 
-// The opposite: nothing worked out from this is moved out of a loop, to take up a register all through it.
-__device__ __forceinline__ uint32_t thread_afresh() {
+// Reads threadIdx.x again, so that the compiler cannot hoist what depends on it out of a loop, where it would
+// hold a register throughout.
+__device__ __forceinline__ uint32_t reread_thread_index() {
   uint32_t thread = threadIdx.x;
 #ifdef __CUDA_ARCH__
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
@@ -112,11 +113,12 @@ __device__ __forceinline__ void swap_if(bool condition, T& a, T& b) {
   b = condition ? T(old_a) : T(old_b);
 }
 
-// The sum over this lane and those below it. The whole warp must call it.
-__device__ __forceinline__ int sum_up_to_lane(int value, uint32_t lane = threadIdx.x % kWarp) {
+// The warp scan, which gives the sum over this lane and those below it. The whole warp must call it.
+template <class T>
+__device__ __forceinline__ T warp_inclusive_sum(T value, uint32_t lane = threadIdx.x % kWarp) {
 #pragma unroll
   for (uint32_t step = 1; step < kWarp; step *= 2) {
-    const int lower = __shfl_up_sync(kAllLanes, value, step);
+    const T lower = __shfl_up_sync(kAllLanes, value, step);
     if (lane >= step) value += lower;
   }
   return value;

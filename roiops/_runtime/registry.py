@@ -112,7 +112,7 @@ def _run(first: Tensor, name: str, arguments: tuple[Any, ...]) -> Any:
 @torch_private.hidden_from_dynamo
 def _go_direct(tensors: list[Tensor]) -> bool:
     idle = torch_private.dispatcher_is_idle() and not has_torch_function(tensors)
-    return idle and native.core.hold_their_values(tensors)
+    return idle and native.core.have_readable_data(tensors)
 
 
 def _functionalize(onnx: Function | None, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -5,8 +5,10 @@
 #include <limits>
 #include <random>
 
+#include "common/boxes/anchors.h"
+#include "common/boxes/box_iou.h"
 #include "common/boxes/box_iou_rotated.h"
-#include "common/boxes/grid_anchors.h"
+#include "common/boxes/coding.h"
 #include "common/boxes/match_boxes.h"
 #include "common/nms/nms.h"
 #include "common/nms/propose.h"
@@ -60,9 +62,9 @@ std::vector<W> boxes(int64_t count, double field, double side, int one_in, int i
   return out;
 }
 
-// The same boxes by their centres and sides, turned. Some are too thin for floats to serve.
+// The same boxes by their centres and sides, rotated. Some are too thin for floats to serve.
 template <class W>
-std::vector<W> turned_boxes(int64_t count, double field, double side, int one_in, int images = 0) {
+std::vector<W> rotated_boxes(int64_t count, double field, double side, int one_in, int images = 0) {
   const std::vector<W> upright = boxes<W>(count, field, side, one_in, images);
   std::vector<W> out;
   for (const W* row = upright.data(); count--; row += 4) {
@@ -171,8 +173,8 @@ void pooling(const Run& run, const PoolingCase& c, Layout layout, int one_in) {
     forward("roi_align", cpu::roi_align_forward, sampling);
     backward("roi_align backward", cpu::roi_align_backward, sampling);
   }
-  const auto turned = turned_boxes<Work<T>>(c.rois, c.width, c.side, one_in / 5, c.images);
-  p.rois = turned.data(), p.roi_columns = 6;
+  const auto rotated = rotated_boxes<Work<T>>(c.rois, c.width, c.side, one_in / 5, c.images);
+  p.rois = rotated.data(), p.roi_columns = 6;
   for (int ratio : {0, 2}) {
     forward("roi_align_rotated", cpu::roi_align_rotated_forward, ratio);
     backward("roi_align_rotated backward", cpu::roi_align_rotated_backward, ratio);
@@ -204,8 +206,8 @@ void nms(const Run& run, int64_t images, int64_t count, double threshold, int cl
   cpu::nms(p, run.threads);
   run.add("nms of " + std::to_string(count), keep);
   run.add("nms counts of " + std::to_string(count), kept);
-  const auto turned = turned_boxes<W>(images * count, 8 * sqrt(count), 40, 2000);
-  p.boxes = turned.data();
+  const auto rotated = rotated_boxes<W>(images * count, 8 * sqrt(count), 40, 2000);
+  p.boxes = rotated.data();
   cpu::nms_rotated(p, run.threads);
   run.add("nms_rotated of " + std::to_string(count), keep);
   auto new_scores = unwritten<W>(most);
@@ -270,7 +272,7 @@ void overlaps(const Run& run, int64_t rows, int64_t columns) {
 
 template <class W>
 void rotated_overlaps(const Run& run, int64_t rows, int64_t columns) {
-  const auto first = turned_boxes<W>(rows, 100, 60, 200), second = turned_boxes<W>(columns, 100, 60, 200);
+  const auto first = rotated_boxes<W>(rows, 100, 60, 200), second = rotated_boxes<W>(columns, 100, 60, 200);
   auto out = unwritten<W>(rows * columns), moves = unwritten<W>(rows * 5);
   RotatedIou p{run.dtype, first.data(), second.data(), 1, rows, columns, Over::kUnion, out.data()};
   cpu::box_iou_rotated(p, run.threads);

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import itertools
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -62,7 +63,6 @@ def core() -> ModuleType:
 def controls() -> ctypes.CDLL:
     library = ctypes.CDLL(core().__file__)
     library.emulator_last_stream.restype = ctypes.c_void_p
-    library.emulator_launches.restype = ctypes.c_int64
     library.run_planted_fault.restype = ctypes.c_char_p
     return library
 
@@ -87,8 +87,47 @@ def on_stream(_, stream=1):
         current.value = before
 
 
+@functools.cache
+def _function_names() -> dict[int, str]:
+    """The module's functions by address. Kernels are not exported, so this reads the symbol table."""
+    listing = subprocess.check_output(["nm", "--demangle", core().__file__], text=True)
+    symbols = re.findall(
+        r"^(\w+) [tTwW] [\w: ]*?(\w+)(?:[<(]|$)", listing.replace("(anonymous namespace)", ""), re.M
+    )
+    offset = next(int(address, 16) for address, name in symbols if name == "emulator_observe")
+    base = ctypes.cast(controls().emulator_observe, ctypes.c_void_p).value - offset
+    return {base + int(address, 16): name for address, name in symbols}
+
+
+def paths_in(call) -> list[str]:
+    """What `call` does in the emulator's module, in order.
+
+    The entries are the names of the CUDA kernels that it launches, "memset" for each fill, and the names
+    that the CPU ops give to `note_path`.
+    """
+    events = []
+    observer = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(lambda *event: events.append(event))
+    controls().emulator_observe(observer)
+    try:
+        call()
+    finally:
+        controls().emulator_observe(None)
+    return [name.decode() if name else _function_names()[kernel] for kernel, name in events]
+
+
 def launches_in(call) -> int:
     """The kernels of ours that `call` launches, within `emulated`."""
-    before = controls().emulator_launches()
-    call()
-    return controls().emulator_launches() - before
+    return len(paths_in(call))
+
+
+def taking(paths, call, *arguments, **options):
+    """Returns the call's result, and asserts that it took all of `paths`.
+
+    Only the emulator's module reports its paths, so this checks them on the emulated and cpu-wide back ends.
+    """
+    if native.core.__name__ != "emulated_core":
+        return call(*arguments, **options)
+    results = []
+    taken = paths_in(lambda: results.append(call(*arguments, **options)))
+    assert set(paths) <= set(taken), f"expected {sorted(paths)}, but it took {sorted(set(taken))}"
+    return results[0]

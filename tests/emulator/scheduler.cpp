@@ -14,6 +14,8 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/note_path.h"
+
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/common_interface_defs.h>
 #endif
@@ -49,7 +51,7 @@ Order order = Order::kForward;
 std::mt19937 shuffler;
 cudaError_t next_error = cudaSuccess;
 cudaStream_t last_stream = nullptr;
-int64_t launches = 0;
+void (*observer)(const void* kernel, const char* name) = nullptr;  // is given one of the two
 std::string failure;
 
 Context scheduler;
@@ -159,12 +161,13 @@ void run_block() {
 
 }  // namespace
 
-cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
+cudaError_t run_grid(const cudaLaunchConfig_t& config, const void* kernel,
+                     const std::function<void()>& thread) {
   const std::lock_guard<std::mutex> lock(one_launch_at_a_time);
   failure.clear();
   if (next_error != cudaSuccess) return std::exchange(next_error, cudaSuccess);
   last_stream = config.stream;
-  ++launches;
+  if (observer) observer(kernel, nullptr);
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   if (gridDim.x == 0 || gridDim.x > INT32_MAX || blockDim.x == 0 || blockDim.x > kMaxThreads) {
@@ -221,9 +224,13 @@ const char* cudaGetErrorString(cudaError_t) {
 cudaError_t cudaMemsetAsync(void* data, int byte, size_t count, cudaStream_t stream) {
   const std::lock_guard<std::mutex> lock(emulator::one_launch_at_a_time);
   emulator::last_stream = stream;
-  ++emulator::launches;
+  if (emulator::observer) emulator::observer(nullptr, "memset");
   memset(data, byte, count);
   return cudaSuccess;
+}
+
+void roiops::cpu::note_path(const char* name) {
+  if (emulator::observer) emulator::observer(nullptr, name);
 }
 
 // Controls, which the tests reach through ctypes.
@@ -239,7 +246,7 @@ void emulator_set_order(int order, unsigned seed) {
 
 void emulator_fail_next_launch(int error) { emulator::next_error = static_cast<cudaError_t>(error); }
 void* emulator_last_stream() { return emulator::last_stream; }
-int64_t emulator_launches() { return emulator::launches; }
+void emulator_observe(decltype(emulator::observer) observer) { emulator::observer = observer; }
 
 #pragma GCC visibility pop
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import roiops
 from roiops._runtime import native
 
 CORE = native.core.__file__
@@ -43,11 +44,12 @@ def test_no_kernel_uses_the_stack_or_spills(kernels):
 
 @needs_cuda
 def test_kernel_names_hold_op_and_direction(kernels):
-    ops = "pooling|(ps_)?roi_(pool|align)|(soft_)?nms|propose|(match|encode|decode)_boxes|grid_anchors"
-    ops += "|box_iou|paste_masks|select_detections"
-    assert [
-        name for name, *_ in kernels if not re.search(rf"\d({ops})(_rotated)?_(forward|backward)", name)
-    ] == []
+    """A kernel that the ops of a family share is named after the family."""
+    families = [
+        folder.name for folder in (Path(roiops.__file__).parent / "_ops").iterdir() if folder.is_dir()
+    ]
+    ops = "|".join([*families, *roiops.__all__, *dir(native.core)])
+    assert [name for name, *_ in kernels if not re.search(rf"\d({ops})_(forward|backward)", name)] == []
 
 
 @needs_cuda

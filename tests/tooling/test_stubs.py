@@ -37,8 +37,14 @@ def test_the_package_is_marked_as_typed():
     assert (files("roiops") / "py.typed").is_file()
 
 
-def test_the_stubs_name_what_the_core_holds():
-    assert declared(STUBS) == found(_core)
+def test_the_stubs_name_all_that_the_core_holds_besides_its_ops():
+    ops = {
+        name
+        for name in found(_core)
+        if re.match(rf"{name}\(\*, .*\) -> None", getattr(_core, name).__doc__ or "")
+    }
+    others = {name: parameters for name, parameters in found(_core).items() if name not in ops}
+    assert declared(STUBS) == {**others, "__getattr__": ["name"]}
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -1,12 +1,12 @@
-// What the IoU of rotated boxes is given.
+// The arguments of box_iou_rotated. Its geometry is in rotated_box.h.
 #pragma once
 
 #include "common/boxes/rotated_box.h"
 
 namespace roiops {
 
-// For each image, out[i][j] is the overlap of first[i] and second[j]. Paired boxes are an image for each
-// pair.
+// For each image, out[i][j] is the overlap of first[i] and second[j]. Paired boxes are passed as a batch of
+// images with one pair each.
 struct RotatedIou {
   DType dtype;
   const void *first, *second;  // [images, rows, 5] and [images, columns, 5]
@@ -27,6 +27,16 @@ struct RotatedIouGradient : RotatedIou {
 namespace cpu {
 void box_iou_rotated(const RotatedIou& p, int threads);
 void box_iou_rotated_backward(const RotatedIouGradient& p, int threads);
+
+// A rectangle of one image's matrix of pairs. If the boxes are paired, its rows number the pairs.
+struct PairTile {
+  int64_t image, begin_row, end_row, begin_column, end_column;
+};
+
+struct BoxIouRotatedKernels {
+  void (*overlaps)(const RotatedIou& p, const PairTile& tile);
+  void (*gradients)(const RotatedIouGradient& p, const PairTile& tile);  // of whole rows
+};
 }  // namespace cpu
 
 namespace cuda {

@@ -1,7 +1,7 @@
-// Labelling boxes by the true box that they overlap most.
+// match_boxes labels each box with the ground-truth box that it overlaps most.
 #pragma once
 
-#include "common/boxes/boxes.h"
+#include "common/boxes/box.h"
 
 namespace roiops {
 
@@ -12,7 +12,8 @@ struct MatchBoxes {
   const void *boxes, *truth;
   int64_t count, truth_count;  // neither is 0
   double low, high;
-  // Each true box's best IoU, zero to begin with. Null unless the boxes that reach it are to be matched too.
+  // Holds each ground-truth box's best IoU, and starts as zeros. It is null unless the boxes that reach that
+  // IoU are to be matched too.
   void* truth_best;
   int64_t* out;
   void* overlaps;  // each box's best IoU; null if it is not wanted
@@ -25,6 +26,13 @@ ROIOPS_INLINE int64_t match_of(const MatchBoxes& p, int64_t index, W overlap, bo
 
 namespace cpu {
 void match_boxes(const MatchBoxes& p, int threads);
+
+struct MatchBoxesKernels {
+  // Raises `best`, which has an entry for each ground-truth box, to its IoUs with the boxes from `begin` to
+  // `end`.
+  void (*best_of_each_truth)(const MatchBoxes& p, int64_t begin, int64_t end, void* best);
+  void (*match_boxes)(const MatchBoxes& p, int64_t begin, int64_t end);
+};
 }  // namespace cpu
 
 namespace cuda {

@@ -1,15 +1,20 @@
-// Overlap of (cx, cy, w, h, angle) boxes, and its gradient.
+// The overlap of (cx, cy, w, h, angle) boxes, and its gradient.
 //
-// In the frame of one box, which is then [-a, a] x [-b, b], the shared area is the integral of clamp(y, -b,
-// b) over clamp(x, -a, a) around the other's four edges. That is continuous in every argument and lists no
-// vertices, so edges that coincide are no special case. Floats are enough unless a box is very thin, very
-// small beside the other, or extreme in size. Such pairs are worked out again in doubles.
+// The larger box is put in the frame of the smaller, which is then [-a, a] x [-b, b]. The intersection is the
+// integral of clamp(y, -b, b) over clamp(x, -a, a) around the larger box's four edges. That is continuous in
+// every argument, so edges that coincide are no special case. It lists no vertices and has no branches, so
+// one template serves CUDA threads and CPU vectors. A separating-axis test gives the exact zeros. The
+// gradient comes from the length of each edge that lies in the other box.
 //
-// W may be a CPU vector, except in the functions that say "one".
+// Sines and cosines come from common/angle.h, so every device gives the same bits. Each pair also bounds its
+// own rounding error, and is computed again in doubles if floats may not be enough: above an aspect ratio of
+// about 45, for a box that is very small beside the other, or at extreme sizes.
+//
+// W may be a CPU vector, except in the functions whose comments speak of one box or one pair.
 #pragma once
 
 #include "common/angle.h"
-#include "common/boxes/boxes.h"
+#include "common/boxes/box.h"
 
 namespace roiops {
 
@@ -19,13 +24,14 @@ struct RotatedBox {
   W x, y, width, height, degrees;
 };
 
-// What pairs need of a box, worked out once. All zeros is the empty box, which overlaps nothing.
+// A rotated box with its half sides, cosine and sine computed once for all its pairs. All zeros is the empty
+// box, which overlaps nothing.
 template <class W>
-struct TurnedBox {
+struct PreparedBox {
   W x, y, half_width, half_height, degrees, cos, sin;
 };
 
-// What the shared area is divided by.
+// The area by which the intersection is divided.
 enum class Over : int { kUnion, kFirst, kSecond };
 
 namespace rotated {
@@ -72,13 +78,13 @@ ROIOPS_INLINE W constant(double value) {
 }
 
 template <class W>
-ROIOPS_INLINE W area(const TurnedBox<W>& box) {
+ROIOPS_INLINE W area(const PreparedBox<W>& box) {
   return box.half_width * box.half_height * Lane<W>(4);
 }
 
-// `a` where `key` is negative, and else `b`.
+// Gives `a` where `key` is negative, and `b` elsewhere.
 template <class W>
-ROIOPS_INLINE TurnedBox<W> pick(W key, const TurnedBox<W>& a, const TurnedBox<W>& b) {
+ROIOPS_INLINE PreparedBox<W> pick(W key, const PreparedBox<W>& a, const PreparedBox<W>& b) {
   const auto first = key < W{};
   return {first ? a.x : b.x,
           first ? a.y : b.y,
@@ -89,9 +95,10 @@ ROIOPS_INLINE TurnedBox<W> pick(W key, const TurnedBox<W>& a, const TurnedBox<W>
           first ? a.sin : b.sin};
 }
 
-// Negative if `a` is the smaller. Only equal boxes tie, so no result depends on which of a pair is first.
+// The result is negative if `a` is the smaller box. Only equal boxes tie, so no result depends on which of a
+// pair is first.
 template <class W>
-ROIOPS_INLINE W compare(const TurnedBox<W>& a, const TurnedBox<W>& b) {
+ROIOPS_INLINE W compare(const PreparedBox<W>& a, const PreparedBox<W>& b) {
   W key = area(a) - area(b);
   key = key == W{} ? a.x - b.x : key;
   key = key == W{} ? a.y - b.y : key;
@@ -108,7 +115,7 @@ struct View {
 };
 
 template <class W>
-ROIOPS_INLINE View<W> view_from(const TurnedBox<W>& frame, const TurnedBox<W>& box) {
+ROIOPS_INLINE View<W> view_from(const PreparedBox<W>& frame, const PreparedBox<W>& box) {
   const W dx = box.x - frame.x, dy = box.y - frame.y, one = constant<W>(1);
   const W cos = box.cos * frame.cos + box.sin * frame.sin, sin = box.cos * frame.sin - box.sin * frame.cos;
   const W mirror = cos * sin < W{} ? -one : one, c = magnitude(cos), s = magnitude(sin);
@@ -117,7 +124,7 @@ ROIOPS_INLINE View<W> view_from(const TurnedBox<W>& frame, const TurnedBox<W>& b
           c < slight ? one : s, mirror};
 }
 
-// Stands in for a divisor of 0.
+// Replaces a divisor of 0 by a tiny number.
 template <class W>
 ROIOPS_INLINE W above_zero(W value) {
   return most(value, constant<W>(kInDoubles<W> ? 1e-300 : 1e-30));
@@ -133,7 +140,7 @@ ROIOPS_INLINE W under_edge(W x, W y, W slope, W per_slope, W left, W right, W b)
 }
 
 template <class W>
-ROIOPS_INLINE W shared_area(const TurnedBox<W>& frame, const TurnedBox<W>& box, const View<W>& view) {
+ROIOPS_INLINE W shared_area(const PreparedBox<W>& frame, const PreparedBox<W>& box, const View<W>& view) {
   const W a = frame.half_width, b = frame.half_height;
   const W pc = box.half_width * view.cos, ps = box.half_width * view.sin;
   const W qc = box.half_height * view.cos, qs = box.half_height * view.sin;
@@ -151,9 +158,10 @@ ROIOPS_INLINE W shared_area(const TurnedBox<W>& frame, const TurnedBox<W>& box, 
           under_edge(bottom_x, bottom_y, tan, cot, bottom, right, b));
 }
 
-// How far the boxes reach into each other along the axis that parts them best. Negative if they are apart.
+// The separating-axis test. It gives how far the boxes reach into each other along the axis that separates
+// them best, which is negative if they are apart.
 template <class W>
-ROIOPS_INLINE W depth(const TurnedBox<W>& frame, const TurnedBox<W>& box, const View<W>& view) {
+ROIOPS_INLINE W depth(const PreparedBox<W>& frame, const PreparedBox<W>& box, const View<W>& view) {
   const W a = frame.half_width, b = frame.half_height, p = box.half_width, q = box.half_height;
   const W dx = box.x - frame.x, dy = box.y - frame.y, c = view.cos, s = view.sin;
   return least(least(a + (p * c + q * s) - magnitude(view.u), b + (p * s + q * c) - magnitude(view.v)),
@@ -181,39 +189,40 @@ struct Span {
 
 }  // namespace rotated
 
-// A box that is empty, inverted or not finite becomes the empty one. Its angle is from `within_few_turns`.
+// A box that is empty, inverted or not finite becomes the empty one. Its angle is from `reduce_angle`.
 template <class W>
-ROIOPS_INLINE TurnedBox<W> turned_of_few(const RotatedBox<W>& box) {
+ROIOPS_INLINE PreparedBox<W> prepare_reduced(const RotatedBox<W>& box) {
   const W half_width = box.width * Lane<W>(0.5), half_height = box.height * Lane<W>(0.5);
   W zero_if_finite = (box.x - box.x) + (box.y - box.y) + (box.degrees - box.degrees);
   zero_if_finite += (half_width - half_width) + (half_height - half_height);
   if constexpr (rotated::kInDoubles<W>) zero_if_finite += box.width * box.height * 0.0;
   const W thinnest = lesser(half_width, half_height) + zero_if_finite;
-  const Turn<W> turn = turn_of_few(box.degrees);
-  return rotated::pick(-thinnest, {box.x, box.y, half_width, half_height, box.degrees, turn.cos, turn.sin},
-                       TurnedBox<W>{});
+  const Rotation<W> rotation = rotation_of_reduced(box.degrees);
+  return rotated::pick(-thinnest,
+                       {box.x, box.y, half_width, half_height, box.degrees, rotation.cos, rotation.sin},
+                       PreparedBox<W>{});
 }
 
 // Prepares one box.
 template <class W>
-ROIOPS_INLINE TurnedBox<W> turned(const RotatedBox<W>& box) {
-  return turned_of_few<W>({box.x, box.y, box.width, box.height, within_few_turns(box.degrees)});
+ROIOPS_INLINE PreparedBox<W> prepare_rotated(const RotatedBox<W>& box) {
+  return prepare_reduced<W>({box.x, box.y, box.width, box.height, reduce_angle(box.degrees)});
 }
 
-// The same box with its cosine and sine to the precision of D, which holds doubles.
+// Prepares the same box again, with its cosine and sine in the precision of D, which holds doubles.
 template <class D>
-ROIOPS_INLINE TurnedBox<D> turned_again(D x, D y, D half_width, D half_height, D degrees) {
-  const Turn<D> turn = turn_of_few(degrees);
-  return {x, y, half_width, half_height, degrees, turn.cos, turn.sin};
+ROIOPS_INLINE PreparedBox<D> prepare_in_doubles(D x, D y, D half_width, D half_height, D degrees) {
+  const Rotation<D> rotation = rotation_of_reduced(degrees);
+  return {x, y, half_width, half_height, degrees, rotation.cos, rotation.sin};
 }
 
-ROIOPS_INLINE TurnedBox<double> in_doubles(const TurnedBox<float>& box) {
-  return turned_again<double>(box.x, box.y, box.half_width, box.half_height, box.degrees);
+ROIOPS_INLINE PreparedBox<double> in_doubles(const PreparedBox<float>& box) {
+  return prepare_in_doubles<double>(box.x, box.y, box.half_width, box.half_height, box.degrees);
 }
 
-// An upright box around it, for `may_overlap`. That of the empty box is inverted.
+// Gives the upright bounding box, for `may_overlap`. That of the empty box is inverted.
 template <class W>
-ROIOPS_INLINE Box<W> bounds(const TurnedBox<W>& box) {
+ROIOPS_INLINE Box<W> bounds(const PreparedBox<W>& box) {
   const W c = rotated::magnitude(box.cos) + Lane<W>(1e-6), s = rotated::magnitude(box.sin) + Lane<W>(1e-6);
   const W none = rotated::constant<W>(-INFINITY);
   const W across = box.half_width > W{} ? box.half_width * c + box.half_height * s : none;
@@ -221,7 +230,8 @@ ROIOPS_INLINE Box<W> bounds(const TurnedBox<W>& box) {
   return {box.x - across, box.y - down, box.x + across, box.y + down};
 }
 
-// False only for the bounds of boxes whose overlap is 0. Rounding may make bounds touch that truly cross.
+// This is false only for the bounds of boxes whose overlap is 0. Rounding may make bounds touch that truly
+// cross.
 template <class W>
 ROIOPS_INLINE auto may_overlap(const Box<W>& a, const Box<W>& b) {
   return (a.x1 <= b.x2) & (b.x1 <= a.x2) & (a.y1 <= b.y2) & (b.y1 <= a.y2);
@@ -230,16 +240,17 @@ ROIOPS_INLINE auto may_overlap(const Box<W>& a, const Box<W>& b) {
 template <class W>
 struct Overlap {
   W ratio;
-  W doubt;  // above 0 if the pair must be worked out again in doubles
+  W needs_doubles;  // above 0 if the pair must be worked out again in doubles
 };
 
 template <class W>
-ROIOPS_INLINE Overlap<W> estimate_overlap(const TurnedBox<W>& first, const TurnedBox<W>& second, Over over) {
+ROIOPS_INLINE Overlap<W> estimate_overlap(const PreparedBox<W>& first, const PreparedBox<W>& second,
+                                          Over over) {
   using namespace rotated;
   using E = Lane<W>;
   // In the smaller box's frame, rounding is relative to that box.
   const W order = compare(first, second);
-  const TurnedBox<W> small = pick(order, first, second), large = pick(order, second, first);
+  const PreparedBox<W> small = pick(order, first, second), large = pick(order, second, first);
   const View<W> view = view_from(small, large);
   const W shared = between(shared_area(small, large, view), W{}, area(small));
   const W whole = over == Over::kUnion ? area(large) + (area(small) - shared)
@@ -249,23 +260,23 @@ ROIOPS_INLINE Overlap<W> estimate_overlap(const TurnedBox<W>& first, const Turne
   const W reach = small_reach + large_reach, shorter = least(small_reach, large_reach);
   const W inside = depth(small, large, view);
   // The most by which `inside` is off. Boxes that only seem to overlap, by less, get an exact 0.
-  W blur = reach * E(kInDoubles<W> ? 0x1p-50 : 0x1p-21), doubt{};
+  W error_bound = reach * E(kInDoubles<W> ? 0x1p-50 : 0x1p-21), needs_doubles{};
   if constexpr (kInDoubles<W>) {
-    blur = least(
-        blur, least(least(small.half_width, small.half_height), least(large.half_width, large.half_height)) *
-                  0x1p-16);
+    error_bound = least(error_bound, least(least(small.half_width, small.half_height),
+                                           least(large.half_width, large.half_height)) *
+                                         0x1p-16);
   } else {
-    // The area is off by up to `blur` times the length of the overlap.
+    // The area is off by up to `error_bound` times the length of the overlap.
     const W risk = reach < E(1e18) ? reach * shorter + E(1e-30) - whole * E(24) : constant<W>(1);
-    doubt = inside < -blur - E(1e-30) ? W{} : shorter > W{} ? risk : W{};
+    needs_doubles = inside < -error_bound - E(1e-30) ? W{} : shorter > W{} ? risk : W{};
   }
-  return {inside > blur ? most(W{}, shared / whole) : W{}, doubt};  // 0 / 0 gives 0
+  return {inside > error_bound ? most(W{}, shared / whole) : W{}, needs_doubles};  // 0 / 0 gives 0
 }
 
-// The gradient by `first` of the pair's `ratio`. The shared area grows as fast as the parts of this box's
-// edges that lie in the other move outwards.
+// The gradient of the pair's `ratio` with respect to `first`. The intersection grows as fast as the parts of
+// this box's edges that lie in the other move outwards.
 template <class W>
-ROIOPS_INLINE RotatedBox<W> estimate_gradient(const TurnedBox<W>& first, const TurnedBox<W>& second,
+ROIOPS_INLINE RotatedBox<W> estimate_gradient(const PreparedBox<W>& first, const PreparedBox<W>& second,
                                               Over over, W ratio) {
   using namespace rotated;
   using E = Lane<W>;
@@ -280,7 +291,7 @@ ROIOPS_INLINE RotatedBox<W> estimate_gradient(const TurnedBox<W>& first, const T
   top.clip(c, per_c, b * s - along, p), top.clip(s, per_s, across - b * c, q);
   bottom.clip(c, per_c, -(b * s) - along, p), bottom.clip(s, per_s, across + b * c, q);
   const W by_u = right.length() - left.length(), by_v = (top.length() - bottom.length()) * view.mirror;
-  const W by_turn = ((right.moment() - left.moment()) - (top.moment() - bottom.moment())) * view.mirror;
+  const W by_angle = ((right.moment() - left.moment()) - (top.moment() - bottom.moment())) * view.mirror;
   // What the ratio gains with the shared area, and loses with this box's own.
   const W per_whole = over == Over::kUnion ? (one + ratio) / (area(first) + area(second))
                                            : one / area(over == Over::kFirst ? first : second);
@@ -289,7 +300,7 @@ ROIOPS_INLINE RotatedBox<W> estimate_gradient(const TurnedBox<W>& first, const T
   return {gain * (by_u * first.cos + by_v * first.sin), gain * (by_v * first.cos - by_u * first.sin),
           gain * ((right.length() + left.length()) * E(0.5)) - loss * (b + b),
           gain * ((top.length() + bottom.length()) * E(0.5)) - loss * (a + a),
-          gain * by_turn * E(0.017453292519943295)};
+          gain * by_angle * E(0.017453292519943295)};
 }
 
 // `gradient` times `factor`, or 0 for a pair that does not overlap, whatever those two hold.
@@ -309,21 +320,21 @@ ROIOPS_INLINE void operator+=(RotatedBox<W>& sum, const RotatedBox<W>& term) {
 
 // The overlap of one pair, with the same bits on every device.
 template <class W>
-ROIOPS_INLINE W overlap(const TurnedBox<W>& first, const TurnedBox<W>& second, Over over = Over::kUnion) {
+ROIOPS_INLINE W overlap(const PreparedBox<W>& first, const PreparedBox<W>& second, Over over = Over::kUnion) {
   const Overlap<W> estimate = estimate_overlap(first, second, over);
   if constexpr (sizeof(W) == 4) {
-    if (estimate.doubt > 0) return W(overlap(in_doubles(first), in_doubles(second), over));
+    if (estimate.needs_doubles > 0) return W(overlap(in_doubles(first), in_doubles(second), over));
   }
   return estimate.ratio;
 }
 
 // What one pair adds to the gradient of `first`, given that of its overlap.
 template <class W>
-ROIOPS_INLINE RotatedBox<W> overlap_gradient(const TurnedBox<W>& first, const TurnedBox<W>& second, Over over,
-                                             W grad) {
+ROIOPS_INLINE RotatedBox<W> overlap_gradient(const PreparedBox<W>& first, const PreparedBox<W>& second,
+                                             Over over, W grad) {
   const Overlap<W> estimate = estimate_overlap(first, second, over);
   if constexpr (sizeof(W) == 4) {
-    if (estimate.doubt > 0) {
+    if (estimate.needs_doubles > 0) {
       const RotatedBox<double> g =
           overlap_gradient<double>(in_doubles(first), in_doubles(second), over, grad);
       return {W(g.x), W(g.y), W(g.width), W(g.height), W(g.degrees)};

@@ -1,11 +1,11 @@
-// What greedy NMS is given, and the order in which it visits boxes.
+// The arguments of greedy NMS, and the order in which it considers boxes.
 #pragma once
 
-#include "common/boxes/boxes.h"
+#include "common/boxes/box.h"
 
 namespace roiops {
 
-// Independent problems of one size, an image each.
+// Each image is an independent problem, and all have the same number of boxes.
 struct Nms {
   DType box_dtype, score_dtype;
   const void *boxes, *scores;  // [images, count, 4], or 5 if rotated, and [images, count]

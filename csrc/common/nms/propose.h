@@ -1,6 +1,7 @@
 // The proposal stage of a region proposal network.
 #pragma once
 
+#include "common/boxes/coding.h"
 #include "common/nms/nms.h"
 
 namespace roiops {

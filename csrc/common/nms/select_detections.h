@@ -10,7 +10,8 @@ namespace roiops {
 struct SelectDetections {
   DType box_dtype, score_dtype;
   const void *boxes, *scores;  // [images, rows, columns, 4] and [images, rows, columns]
-  // In elements. Shared boxes have 0 between columns. Either the scores' rows or their columns have 1.
+  // Strides are in elements. Boxes that all classes share have a stride of 0 between columns. Either the
+  // scores' rows or their columns have a stride of 1.
   int64_t box_strides[4], score_strides[3];
   int64_t images, rows, columns;
   double iou_threshold;
@@ -85,6 +86,30 @@ ROIOPS_INLINE void write_detection(const SelectDetections& p, int64_t image, int
 
 namespace cpu {
 void select_detections(const SelectDetections& p, int threads);
+
+// A pair that has passed the threshold. S is the scores' working precision.
+template <class S>
+struct Passed {
+  RankKey<S> key;
+  int32_t index;
+};
+
+// Each line is read in words of this many scores, the last of which may be short.
+constexpr uint32_t kWordScores = 64;
+constexpr uint32_t kScannedWords = 64;
+
+struct Scan {
+  const void* scores;  // of one image
+  ScoreLines lines;
+  double threshold;            // NaN for none
+  uint32_t first_word, words;  // counted through all lines, and at most kScannedWords
+};
+
+// There is a kernel for each DType. It lists the pairs that pass, in the order of memory, and returns how
+// many.
+struct ScanKernels {
+  int32_t (*of[4])(const Scan& scan, void* passed);
+};
 }  // namespace cpu
 
 namespace cuda {

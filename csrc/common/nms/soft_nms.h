@@ -1,4 +1,4 @@
-// Soft-NMS: how a taken box lowers the scores of those that it overlaps.
+// The arguments of Soft-NMS, and how a selected box lowers the scores of those that it overlaps.
 #pragma once
 
 #include "common/nms/nms.h"
@@ -50,7 +50,7 @@ struct Decay {
     return {p.gaussian, W(p.gaussian ? 0 : p.iou_threshold), W(p.sigma), W(p.score_threshold)};
   }
 
-  // Exactly 1 for an IoU of up to `iou_threshold`.
+  // The factor is exactly 1 for an IoU of up to `iou_threshold`.
   template <class Bits = std::make_unsigned_t<RankKey<W>>, class V>
   ROIOPS_INLINE V factor(V overlap) const {
     if (gaussian) return exp_of_negative<W, Bits>(-(overlap * overlap) / sigma);

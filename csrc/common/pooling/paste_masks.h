@@ -1,8 +1,8 @@
-// Resizing each mask into its box. A mask first gains a border of zeros, one cell wide, and its box grows to
-// match.
+// paste_masks resizes each mask into its box. A mask first gains a border of zeros, one cell wide, and its
+// box grows to match.
 #pragma once
 
-#include "common/boxes/boxes.h"
+#include "common/boxes/box.h"
 
 namespace roiops {
 
@@ -29,13 +29,13 @@ struct Blend {
 
 // A box along one axis of the image.
 template <class W>
-struct Stretched {
+struct ResizedAxis {
   int64_t origin;  // the pixel where the grown box starts
   int begin, end;  // the image's pixels that it covers
   W cells_per_pixel;
 
   template <class B>
-  static ROIOPS_INLINE Stretched between(B low, B high, int side, int pixels) {
+  static ROIOPS_INLINE ResizedAxis between(B low, B high, int side, int pixels) {
     const B centre = (high + low) * B(0.5), reach = (high - low) * B(0.5) * B((side + 2.0) / side);
     if (!is_finite(centre + reach) || !is_finite(centre - reach)) return {};
     const auto pixel = [](B place) { return static_cast<int64_t>(clamp(place, B(-0x1p60), B(0x1p60))); };
@@ -59,7 +59,7 @@ struct Pasted {
   using W = Work<T>;
   const T* cells;
   int side;
-  Stretched<W> across, down;
+  ResizedAxis<W> across, down;
 
   ROIOPS_INLINE Pasted(const PasteMasks& p, int64_t index)
       : cells(static_cast<const T*>(p.masks) + index * p.side * p.side), side(p.side) {
@@ -70,7 +70,7 @@ struct Pasted {
     }
   }
 
-  // One row of the mask at a column of the image.
+  // Interpolates one row of the mask at a column of the image.
   ROIOPS_INLINE W along(int row, Blend<W> column) const {
     return column.of(cell(row, column.cell), cell(row, column.cell + 1));
   }
@@ -78,8 +78,8 @@ struct Pasted {
  private:
   template <class B>
   ROIOPS_INLINE void place(const PasteMasks& p, Box<B> box) {
-    across = Stretched<W>::between(box.x1, box.x2, side, p.width);
-    down = Stretched<W>::between(box.y1, box.y2, side, p.height);
+    across = ResizedAxis<W>::between(box.x1, box.x2, side, p.width);
+    down = ResizedAxis<W>::between(box.y1, box.y2, side, p.height);
   }
 
   ROIOPS_INLINE W cell(unsigned row, unsigned column) const {
@@ -89,6 +89,13 @@ struct Pasted {
 
 namespace cpu {
 void paste_masks(const PasteMasks& p, int threads);
+
+class Scratch;
+
+struct PasteKernels {
+  // Writes the image rows from `top` up to `bottom` of one mask.
+  void (*rows)(const PasteMasks& p, int64_t index, int top, int bottom, Scratch& scratch);
+};
 }  // namespace cpu
 
 namespace cuda {

@@ -1,7 +1,7 @@
-// What every pooling op is given, and where on which map a RoI lies.
+// The arguments that all pooling ops share, and the map and place that a RoI reads.
 #pragma once
 
-#include "common/boxes/boxes.h"
+#include "common/boxes/box.h"
 
 namespace roiops {
 
@@ -57,7 +57,7 @@ struct RoiPlace {
 
   ROIOPS_INLINE bool usable() const { return has_image && finite; }
 
-  // Sets all but `finite`.
+  // Sets every field except `finite`.
   template <class W>
   ROIOPS_INLINE void locate(const Pooling& p, W image_index, W box_area) {
     const int maps = p.levels_given ? p.images * kMaxLevels : p.images;

@@ -18,7 +18,7 @@ struct Sample {
   W low_weight, high_weight;
 };
 
-// On an axis of `size` cells. The two weights add up to `share`.
+// Places a sample on an axis of `size` cells. The two weights add up to `share`.
 template <class W>
 ROIOPS_INLINE Sample<W> sample_at(W raw, int size, W share) {
   if (!(raw >= -1 && raw <= W(size))) return {};
@@ -28,7 +28,7 @@ ROIOPS_INLINE Sample<W> sample_at(W raw, int size, W share) {
   return {low, lesser(low + 1, size - 1), (1 - fraction) * share, fraction * share};
 }
 
-// Cells that include all those which samples from `low` to `high` touch.
+// Gives a range that includes every cell touched by the samples from `low` to `high`.
 template <class W>
 ROIOPS_INLINE Span cells_between(W low, W high, int size) {
   if (!(high >= -1 && low <= W(size))) return {};
@@ -61,8 +61,8 @@ struct AlignAxis {
     return sample_at(position(bin, index), size, share);
   }
 
-  // Samples of a bin that include all those able to touch `cells`. A huge box has any number of samples, but
-  // only a few for each cell, and bisection finds them.
+  // Gives a range that includes every sample of the bin that can touch `cells`. A huge box has any number of
+  // samples, but only a few for each cell, and bisection finds them.
   ROIOPS_INLINE Span samples_near(int bin, Span cells) const {
     if (!adaptive || samples <= 4) return {0, samples};
     return {count_below(bin, W(cells.begin - 1), false), count_below(bin, W(cells.end), true)};
@@ -78,14 +78,14 @@ struct AlignAxis {
     return low;
   }
 
-  // Cells that include all those which these bins touch. An inverted box runs backwards.
+  // Gives a range that includes every cell that these bins touch. An inverted box runs backwards.
   ROIOPS_INLINE Span reach(Span bins) const {
     if (samples == 0) return {};
     const W first = position(bins.begin, 0), last = position(bins.end - 1, samples - 1);
     return cells_between(lesser(first, last), greater(first, last), size);
   }
 
-  // What `sample` gives a cell of the map, summed over a bin.
+  // The weight of one cell of the map, summed over the samples of a bin.
   ROIOPS_INLINE W weight(int bin, int cell) const {
     const auto of_sample = [&](int index) {
       const W raw = position(bin, index), inside = clamp(raw, W(0), W(size - 1));

@@ -27,7 +27,7 @@ ROIOPS_INLINE RotatedRoi<W> read_rotated_roi(const Pooling& p, int64_t index) {
   return roi;
 }
 
-// u or v. A side below 0 runs backwards, and has no adaptive samples.
+// One axis of the box, u or v. A side below 0 runs backwards, and has no adaptive samples.
 template <class W>
 struct RotatedAxis {
   W start, bin_size, spacing;
@@ -42,7 +42,7 @@ struct RotatedAxis {
   // Whether a bin has so few samples that leaving some out would save nothing.
   ROIOPS_INLINE bool takes_all() const { return samples <= 8 || !(spacing > 0); }
 
-  // Samples of a bin that include all those from `low` to `high`.
+  // Gives a range that includes every sample of the bin from `low` to `high`.
   ROIOPS_INLINE Span between(int bin, W low, W high) const {
     const W edge = start + W(bin) * bin_size;
     const auto index = [&](W at) { return static_cast<int>(clamp(at, W(0), W(1 << 30))); };
@@ -66,18 +66,18 @@ template <class W>
 struct RotatedGrid {
   RotatedAxis<W> v, u;
   W x, y;
-  Turn<W> turn;
+  Rotation<W> rotation;
   int height, width;  // of the map
   W share;            // of a sample in its bin
 
   // Where a point of the box's frame is on the map. P is W or a CPU vector.
   template <class P>
   ROIOPS_INLINE P x_of(P at_v, P at_u) const {
-    return (x + at_v * turn.sin) + at_u * turn.cos;
+    return (x + at_v * rotation.sin) + at_u * rotation.cos;
   }
   template <class P>
   ROIOPS_INLINE P y_of(P at_v, P at_u) const {
-    return (y + at_v * turn.cos) - at_u * turn.sin;
+    return (y + at_v * rotation.cos) - at_u * rotation.sin;
   }
 
   ROIOPS_INLINE RotatedSample<W> sample(W at_v, W at_u) const {
@@ -90,13 +90,13 @@ struct RotatedGrid {
     if (v.takes_all()) return {0, v.samples};
     const W middle_x = W(0.5) * W(cells.x.begin + cells.x.end - 1) - x;
     const W middle_y = W(0.5) * W(cells.y.begin + cells.y.end - 1) - y;
-    const W middle = middle_x * turn.sin + middle_y * turn.cos;
-    const W radius = (W(0.5) * W(cells.x.size()) + kMargin) * greater(turn.sin, -turn.sin) +
-                     (W(0.5) * W(cells.y.size()) + kMargin) * greater(turn.cos, -turn.cos);
+    const W middle = middle_x * rotation.sin + middle_y * rotation.cos;
+    const W radius = (W(0.5) * W(cells.x.size()) + kMargin) * greater(rotation.sin, -rotation.sin) +
+                     (W(0.5) * W(cells.y.size()) + kMargin) * greater(rotation.cos, -rotation.cos);
     return v.between(bin_y, middle - radius, middle + radius);
   }
 
-  // The same for the samples of one bin in the row at `at_v`.
+  // Does the same for the samples of one bin in the row at `at_v`.
   ROIOPS_INLINE Span columns_near(int bin_x, W at_v, Window cells) const {
     if (u.takes_all()) return {0, u.samples};
     W low = -INFINITY, high = INFINITY;
@@ -108,7 +108,7 @@ struct RotatedGrid {
       return low <= high;
     };
     const bool crosses =
-        cut(x_of(at_v, W(0)), turn.cos, cells.x) && cut(y_of(at_v, W(0)), -turn.sin, cells.y);
+        cut(x_of(at_v, W(0)), rotation.cos, cells.x) && cut(y_of(at_v, W(0)), -rotation.sin, cells.y);
     return crosses ? u.between(bin_x, low, high) : Span{};
   }
 
@@ -124,7 +124,7 @@ struct RotatedGrid {
     }
   }
 
-  // Cells that include all those which these bins touch.
+  // Gives a window that includes every cell that these bins touch.
   ROIOPS_INLINE Window reach(Window bins) const {
     if (v.samples == 0 || u.samples == 0) return {};
     const W v0 = v.position(bins.y.begin, 0), v1 = v.position(bins.y.end - 1, v.samples - 1);
@@ -149,7 +149,7 @@ ROIOPS_INLINE RotatedGrid<W> rotated_grid(const Pooling& p, const RotatedRoi<W>&
   const RotatedAxis<W> v = rotated_axis(roi.height, p.bins_y, ratio);
   const RotatedAxis<W> u = rotated_axis(roi.width, p.bins_x, ratio);
   const W share = 1 / greater(W(v.samples) * W(u.samples), W(1));
-  return {v, u, roi.x, roi.y, turn_of(roi.degrees), level.height, level.width, share};
+  return {v, u, roi.x, roi.y, rotation_of(roi.degrees), level.height, level.width, share};
 }
 
 namespace cpu {

@@ -1,9 +1,13 @@
-// Boxes as one array per field. `Shape` is Box or TurnedBox, and Shape<W*> points to the arrays.
+// Boxes as one array per field. `Shape` is Box or PreparedBox, and Shape<W*> points to the arrays.
 #pragma once
 
 #include "common/boxes/rotated_box.h"
 
 namespace roiops::cpu {
+
+// Boxes as one array per coordinate, padded with points to whole vectors.
+template <class W>
+using BoxColumns = Box<W*>;
 
 // Calls body with each field of `a` and the same field of `b`.
 template <class A, class B, class Body>
@@ -12,7 +16,7 @@ ROIOPS_INLINE void each_field(Box<A>& a, const Box<B>& b, Body body) {
 }
 
 template <class A, class B, class Body>
-ROIOPS_INLINE void each_field(TurnedBox<A>& a, const TurnedBox<B>& b, Body body) {
+ROIOPS_INLINE void each_field(PreparedBox<A>& a, const PreparedBox<B>& b, Body body) {
   body(a.x, b.x), body(a.y, b.y), body(a.half_width, b.half_width), body(a.half_height, b.half_height);
   body(a.degrees, b.degrees), body(a.cos, b.cos), body(a.sin, b.sin);
 }

@@ -1,7 +1,12 @@
-#include "cpu/boxes/rotated_kernels.h"
+// Threads split the matrix of rotated IoUs into tiles. The geometry is in common/boxes/rotated_box.h.
+#include "common/boxes/box_iou_rotated.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/parallel.h"
 
 namespace roiops::cpu {
+
+ROIOPS_KERNEL_TABLE(BoxIouRotatedKernels, kBoxIouRotated, box_iou_rotated_kernels)
+
 namespace {
 
 // Shares out rows or columns, in steps of the widest vector. One pair takes about `cost` nanoseconds.
@@ -25,11 +30,11 @@ void in_tiles(const RotatedIou& p, bool by_column, double cost, int threads, Bod
 void box_iou_rotated(const RotatedIou& p, int threads) {
   // Each tile prepares all the boxes of the side that is not cut.
   in_tiles(p, p.columns > 4 * p.rows, 0.7, threads,
-           [&](const PairTile& tile) { rotated_kernels().overlaps(p, tile); });
+           [&](const PairTile& tile) { box_iou_rotated_kernels().overlaps(p, tile); });
 }
 
 void box_iou_rotated_backward(const RotatedIouGradient& p, int threads) {
-  in_tiles(p, false, 1, threads, [&](const PairTile& tile) { rotated_kernels().gradients(p, tile); });
+  in_tiles(p, false, 1, threads, [&](const PairTile& tile) { box_iou_rotated_kernels().gradients(p, tile); });
 }
 
 }  // namespace roiops::cpu

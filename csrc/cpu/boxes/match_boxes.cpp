@@ -1,11 +1,16 @@
+// Threads split the boxes. With `keep_best`, a first pass finds each ground-truth box's best IoU, and the
+// second computes the IoUs again, which costs less than storing them.
 #include <mutex>
 #include <vector>
 
 #include "common/boxes/match_boxes.h"
-#include "cpu/boxes/kernels.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/parallel.h"
 
 namespace roiops::cpu {
+
+ROIOPS_KERNEL_TABLE(MatchBoxesKernels, kMatchBoxes, match_boxes_kernels)
+
 namespace {
 
 template <class W>
@@ -19,13 +24,13 @@ void match(MatchBoxes p, int threads) {
     std::mutex merging;
     parallel_ranges(p.count, cost, threads, [&](int64_t begin, int64_t end) {
       std::vector<W> found(p.truth_count);
-      kernels().best_of_each_truth(p, begin, end, found.data());
+      match_boxes_kernels().best_of_each_truth(p, begin, end, found.data());
       const std::lock_guard<std::mutex> lock(merging);
       for (int64_t i = 0; i < p.truth_count; ++i) best[i] = greater(best[i], found[i]);
     });
   }
   parallel_ranges(p.count, cost, threads,
-                  [&](int64_t begin, int64_t end) { kernels().match_boxes(p, begin, end); });
+                  [&](int64_t begin, int64_t end) { match_boxes_kernels().match_boxes(p, begin, end); });
 }
 
 }  // namespace

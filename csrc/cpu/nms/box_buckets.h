@@ -1,20 +1,25 @@
-// Orders boxes by shape and place, so that all those whose IoU with a given box can pass a threshold t lie
-// in a few short runs. The runs only ever hold too many boxes, never too few, and may repeat some.
+// A spatial index of upright boxes. It orders them by area, aspect ratio and position, so that all boxes
+// whose IoU with a given one can pass a threshold t lie in a few short runs. The runs may hold too many boxes
+// and may repeat some, but never miss one. The index holds no IoU test: at threshold 0 its runs cover every
+// box that overlaps the given one.
 //
-// The IoU of two boxes is at most the ratio of their areas, and at most their shared width over either
-// width. So if b passes t against a, b's area and width lie between t and 1 / t times a's, and b's left edge
-// is less than (1 - t) * width(a) to the right of a's, and less than (1 - t) * width(b) to the left. Likewise
-// for heights. Boxes are grouped by area in steps of 4 and by aspect ratio in steps of 64, and each group is
-// bucketed by top-left corner on a grid of its own. The rows of a grid are wound around one ring of buckets,
-// so that distant boxes cost neither memory nor resolution. Near a threshold of 1 boxes can crowd one corner
-// and yet all stay. Then each fine step of width and height has its grid start elsewhere on the ring.
+// The IoU of two boxes is at most the ratio of their areas, and at most their shared width over either width.
+// So if b passes t against a, b's area and width lie between t and 1 / t times a's, and b's left edge is less
+// than (1 - t) * width(a) to the right of a's, and less than (1 - t) * width(b) to the left. The same holds
+// for heights.
+//
+// Boxes are grouped by area in steps of 4 and by aspect ratio in steps of 64, and each group is bucketed by
+// top-left corner on a grid of its own. The rows of a grid are wound around one ring of buckets, so that
+// distant boxes cost neither memory nor resolution. At a threshold above 0.97 many boxes can share a corner
+// and yet all be kept. Such a crowd is also spread by size: the grid of each fine step of width and height
+// starts elsewhere on the ring.
 #pragma once
 
 #include <algorithm>
 #include <numeric>
 #include <vector>
 
-#include "common/boxes/boxes.h"
+#include "common/boxes/box.h"
 
 namespace roiops::cpu {
 
@@ -37,7 +42,7 @@ class BoxBuckets {
       size_shift_ = 52 + 3 + ilogb(1 - bound_);  // steps of 2 to 8 times the slack
       list_shapes();
       fill_buckets(boxes, count, positions, [&](const Box<W>& box) {
-        return turn(size_step(box.x2 - box.x1), size_step(box.y2 - box.y1));
+        return ring_offset(size_step(box.x2 - box.x1), size_step(box.y2 - box.y1));
       });
     }
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
@@ -49,15 +54,15 @@ class BoxBuckets {
   int32_t first_rare() const { return first_rare_; }
   void forget_rare() { groups_.erase(groups_.begin() + common_groups_, groups_.end()); }
 
-  // Calls visit(begin, end) for each run of positions that may pass the threshold against `box`.
-  template <class Visit>
-  void near(const Box<W>& box, Visit visit) const {
-    if (!by_size()) return search(box, 0, visit);
-    if (area(box) < kLeastExactArea) return visit(0, starts_.back());
+  // Calls on_run(begin, end) for each run of positions that may pass the threshold against `box`.
+  template <class OnRun>
+  void near(const Box<W>& box, OnRun on_run) const {
+    if (!by_size()) return search(box, 0, on_run);
+    if (area(box) < kLeastExactArea) return on_run(0, starts_.back());
     const double width = box.x2 - box.x1, height = box.y2 - box.y1;
     for (uint64_t x = size_step(width * bound_); x <= size_step(width / bound_); ++x) {
       for (uint64_t y = size_step(height * bound_); y <= size_step(height / bound_); ++y)
-        search(box, turn(x, y), visit);
+        search(box, ring_offset(x, y), on_run);
     }
   }
 
@@ -87,7 +92,7 @@ class BoxBuckets {
     return {static_cast<int>(eighths_of_log2(area(box)) / 16), static_cast<int>(aspect / 48)};
   }
 
-  // The medians of a sample.
+  // Estimates the median area and aspect ratio from a sample.
   static Shape usual_shape(const Box<W>* boxes, int64_t count) {
     constexpr int kSamples = 9;
     int areas[kSamples] = {}, aspects[kSamples] = {};
@@ -114,8 +119,8 @@ class BoxBuckets {
   }
 
   // Replaces each box's shape by its bucket and counts it there. Returns how many pairs of boxes share one.
-  template <class TurnOf>
-  int64_t fill_buckets(const Box<W>* boxes, int32_t count, int32_t* slots, TurnOf turn_of) {
+  template <class OffsetOf>
+  int64_t fill_buckets(const Box<W>* boxes, int32_t count, int32_t* slots, OffsetOf offset_of) {
     double widths = 0, heights = 0;
     for (int32_t i = 0; i < common_groups_; ++i) widths += groups_[i].x.total, heights += groups_[i].y.total;
     int64_t buckets = 0, pairs = 0;
@@ -123,7 +128,7 @@ class BoxBuckets {
       buckets = group.lay_out(buckets, bound_, widths / first_rare_, heights / first_rare_, by_size());
     starts_.assign(buckets + 1, 0);
     for (int32_t i = 0; i < count; ++i)
-      slots[i] = group_of_shape_[slots[i]]->bucket_of(boxes[i], turn_of(boxes[i]));
+      slots[i] = group_of_shape_[slots[i]]->bucket_of(boxes[i], offset_of(boxes[i]));
     for (int32_t i = 0; i < count; ++i) pairs += starts_[uint32_t(slots[i])]++;
     return pairs;
   }
@@ -131,13 +136,13 @@ class BoxBuckets {
   bool by_size() const { return size_shift_ > 0; }
   uint64_t size_step(double length) const { return bit_cast<uint64_t>(length) >> size_shift_; }
 
-  // How far round the ring the boxes of these steps of width and height lie.
-  static uint64_t turn(uint64_t x, uint64_t y) {
+  // The offset on the ring of the boxes with these steps of width and height.
+  static uint64_t ring_offset(uint64_t x, uint64_t y) {
     return (x * 0xc13fa9a902a6328f + y * 0x91e10da5c79e7b1d) >> 32;
   }
 
-  template <class Visit>
-  void search(const Box<W>& box, uint64_t turn, Visit visit) const {
+  template <class OnRun>
+  void search(const Box<W>& box, uint64_t ring_offset, OnRun on_run) const {
     const double size = area(box), width = box.x2 - box.x1, height = box.y2 - box.y1;
     const double bound = size < kLeastExactArea ? -kMargin : bound_,
                  growth = bound > 0 ? 1 / bound : INFINITY;
@@ -151,13 +156,13 @@ class BoxBuckets {
       if (columns.count <= 0 || rows.count <= 0) continue;
       const int32_t* starts = &starts_[group.first_bucket];
       if (double(rows.count) * double(columns.count) >= double(group.buckets)) {
-        visit(starts[0], starts[group.buckets]);
+        on_run(starts[0], starts[group.buckets]);
         continue;
       }
       for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {
-        const int64_t first = group.on_ring(row, columns.first + turn), end = first + columns.count;
-        visit(starts[first], starts[lesser(end, group.buckets)]);
-        if (end > group.buckets) visit(starts[0], starts[end - group.buckets]);
+        const int64_t first = group.on_ring(row, columns.first + ring_offset), end = first + columns.count;
+        on_run(starts[first], starts[lesser(end, group.buckets)]);
+        if (end > group.buckets) on_run(starts[0], starts[end - group.buckets]);
       }
     }
   }
@@ -190,7 +195,7 @@ class BoxBuckets {
       return step_of(edges.high) - step_of(edges.low) + 1;
     }
 
-    // Never falls as `position` rises, which is all that `reach` needs of the rounding.
+    // The result never falls as `position` rises, which is all that `reach` needs of the rounding.
     int64_t step_of(double position) const {
       return static_cast<int64_t>(clamp(position * per_pixel, -0x1p60, 0x1p60));
     }
@@ -239,8 +244,8 @@ class BoxBuckets {
       return (row * row_pitch + column) & (buckets - 1);
     }
 
-    int32_t bucket_of(const Box<W>& box, uint64_t turn) const {
-      return static_cast<int32_t>(first_bucket + on_ring(y.step_of(box.y1), x.step_of(box.x1) + turn));
+    int32_t bucket_of(const Box<W>& box, uint64_t ring_offset) const {
+      return static_cast<int32_t>(first_bucket + on_ring(y.step_of(box.y1), x.step_of(box.x1) + ring_offset));
     }
   };
 

@@ -1,6 +1,16 @@
-// A box that beats all its undecided rivals is kept, and drops them. That gives greedy NMS in whatever order
-// the boxes are visited, provided that a box which loses waits until its best rival is decided. Classes are
-// independent problems.
+// Greedy NMS of upright and rotated boxes. The scores are sorted with a radix sort, and each class is an
+// independent problem. With `max_output`, the best few boxes are tried first.
+//
+// A class of up to kAllPairsVectors vectors of boxes tests every pair. A larger one uses a spatial index
+// (box_buckets.h, rotated_buckets.h) to find each box's neighbours, which are the boxes that overlap it by
+// more than the threshold. That removes the quadratic term and changes no result.
+//
+// A box is kept if it outscores all its undecided neighbours, and those are then suppressed. Otherwise it
+// waits, and is tried again once its highest-scoring neighbour is decided. This rule gives greedy NMS in
+// whatever order the boxes are tried, so the order is chosen for speed. Boxes of rare shapes go first, and
+// later searches skip them. More than 32,768 boxes are taken by position, or strip by strip if many have to
+// wait, which stays in cache. If waiting wastes too many long searches, the rest are taken by score, in which
+// order no box waits.
 #include "cpu/nms/nms.h"
 
 #include <numeric>
@@ -40,17 +50,17 @@ Box<W> prepared(const Box<W>& box) {
   return box;
 }
 template <class W>
-TurnedBox<W> prepared(const RotatedBox<W>& box) {
-  return turned(box);
+PreparedBox<W> prepared(const RotatedBox<W>& box) {
+  return prepare_rotated(box);
 }
 
-// Any other box overlaps nothing, so it stays.
+// A box that does not compete overlaps nothing, so it is always kept.
 template <class W>
 bool competes(const Box<W>& box) {
   return is_proper(box) && area(box) > 0;
 }
 template <class W>
-bool competes(const TurnedBox<W>& box) {
+bool competes(const PreparedBox<W>& box) {
   return box.half_width > 0;
 }
 
@@ -59,16 +69,17 @@ std::pair<W, W> place_of(const Box<W>& box) {
   return {box.x1, box.y1};
 }
 template <class W>
-std::pair<W, W> place_of(const TurnedBox<W>& box) {
+std::pair<W, W> place_of(const PreparedBox<W>& box) {
   return {box.x, box.y};
 }
 
 template <class W>
 int32_t lanes() {
-  return kernels().vector_bytes / sizeof(W);
+  return instruction_set().vector_bytes / sizeof(W);
 }
 
-// The boxes' indices, strip by strip of the scene and rising within each. Strips hold about equal shares.
+// Returns the boxes' indices, strip by strip of the image and rising within each. Strips hold about equal
+// shares.
 template <template <class> class Shape, class W>
 std::vector<int32_t> by_strip(const Shape<W>* boxes, int32_t count) {
   constexpr int kSamples = 512;
@@ -80,7 +91,7 @@ std::vector<int32_t> by_strip(const Shape<W>* boxes, int32_t count) {
     std::sort(values, values + kSamples);
     return values[3 * kSamples / 4] - values[kSamples / 4];
   };
-  const bool upright = spread(xs) > 8 * spread(ys);  // buckets run along x, which favours lying strips
+  const bool upright = spread(xs) > 8 * spread(ys);  // buckets run along x, which favours horizontal strips
   const W* cuts = upright ? xs : ys;
   const int finest = greater<int>(1, int64_t{kSamples} * kStripBoxes / count);
   return sorted_indices(count, [&](int32_t i) {
@@ -91,25 +102,25 @@ std::vector<int32_t> by_strip(const Shape<W>* boxes, int32_t count) {
   });
 }
 
-// NMS of one class of many boxes, each of which meets only its neighbours.
+// NMS of one large class, in which each box is compared only with the boxes near it.
 template <template <class> class Shape, class W>
-class Tournament {
+class BucketedNms {
  public:
   // `ranks` are the boxes' rising positions in the order. `dropped` has a flag for each entry of the order.
-  Tournament(const Problem& p, const int32_t* ranks, int32_t count, char* dropped)
+  BucketedNms(const Problem& p, const int32_t* ranks, int32_t count, char* dropped)
       : p_(p), dropped_(dropped), pitch_(ceil_div<size_t>(count, 16) * 16) {
     memory_.hold<char>(pitch_ *
                        (2 * sizeof(Shape<W>) + sizeof(Rank<W>) + 2 * sizeof(int32_t) + sizeof(bool)));
     W* values = reinterpret_cast<W*>(memory_.data());
     columns_ = columns_from<Shape>(values, pitch_);
-    standing_ = reinterpret_cast<Rank<W>*>(memory_.data() + sizeof(Shape<W>) * pitch_);
-    boxes_ = reinterpret_cast<Shape<W>*>(standing_ + pitch_);
+    rank_at_ = reinterpret_cast<Rank<W>*>(memory_.data() + sizeof(Shape<W>) * pitch_);
+    boxes_ = reinterpret_cast<Shape<W>*>(rank_at_ + pitch_);
     ranks_ = reinterpret_cast<int32_t*>(boxes_ + pitch_);
     positions_ = ranks_ + pitch_;
-    won_ = reinterpret_cast<bool*>(positions_ + pitch_);
-    std::fill_n(won_, count, false);
+    kept_ = reinterpret_cast<bool*>(positions_ + pitch_);
+    std::fill_n(kept_, count, false);
     gather(ranks, count);
-    if constexpr (!kTurned<Shape>) {
+    if constexpr (!kRotated<Shape>) {
       while (count_ >= kSampled && best_drops_many()) keep_best();
     }
     pitch_ = ceil_div<size_t>(count_, 16) * 16;
@@ -119,35 +130,36 @@ class Tournament {
 
   void run() {
     // Once the boxes of rare shapes are decided, no search need look for them.
-    for (int32_t at = buckets_.first_rare(); at < count_ && patience_ > 0; ++at) decide(at);
-    if (patience_ > 0) buckets_.forget_rare();
-    // Visiting by score never waits, but jumps about in memory.
-    const bool done = count_ > 2 * kStripBoxes && (visit_by_place() || visit_by_strip());
+    for (int32_t at = buckets_.first_rare(); at < count_ && wait_budget_ > 0; ++at) decide(at);
+    if (wait_budget_ > 0) buckets_.forget_rare();
+    // In the order of scores no box waits, but the reads jump about in memory.
+    const bool done = count_ > 2 * kStripBoxes && (decide_by_place() || decide_by_strip());
     // What happens after this class alone has filled the output cannot matter.
     for (int32_t i = 0, kept = 0; !done && i < count_ && kept < p_.max_output; ++i) {
       decide(positions_[i]);
-      kept += won_[i];
+      kept += kept_[i];
     }
-    for (int32_t i = 0, count = count_; i < count; ++i) dropped_[ranks_[i]] = !won_[i];
+    for (int32_t i = 0, count = count_; i < count; ++i) dropped_[ranks_[i]] = !kept_[i];
   }
 
  private:
-  // The quickest order while few boxes wait. This and the next return whether they decided every box.
-  bool visit_by_place() {
-    wins_ = waits_ = 0;
+  // This is the fastest order while few boxes wait. It and the next function return whether they decided
+  // every box.
+  bool decide_by_place() {
+    keeps_ = waits_ = 0;
     for (int32_t at = 0; at < count_; ++at) {
-      if (waits_ > wins_ / 4 + 256 || patience_ <= 0) return false;
+      if (waits_ > keeps_ / 4 + 256 || wait_budget_ <= 0) return false;
       decide(at);
     }
-    return patience_ > 0;
+    return wait_budget_ > 0;
   }
 
   // Only boxes at the edge of a strip wait.
-  bool visit_by_strip() {
-    std::vector<int32_t> visits = by_strip(boxes_, count_);
-    for (int32_t& visit : visits) visit = positions_[visit];
-    for (int32_t i = 0; i < count_ && patience_ > 0; ++i) decide(visits[i]);
-    return patience_ > 0;
+  bool decide_by_strip() {
+    std::vector<int32_t> sequence = by_strip(boxes_, count_);
+    for (int32_t& entry : sequence) entry = positions_[entry];
+    for (int32_t i = 0; i < count_ && wait_budget_ > 0; ++i) decide(sequence[i]);
+    return wait_budget_ > 0;
   }
 
   void gather(const int32_t* ranks, int32_t count) {
@@ -191,20 +203,21 @@ class Tournament {
 
   void lay_out() {
     const size_t count = count_;
-    for (size_t i = 0; i < count; ++i) standing_[positions_[i]] = static_cast<Rank<W>>(i);
-    std::fill(standing_ + count, standing_ + pitch_, kDecided<W>);
+    for (size_t i = 0; i < count; ++i) rank_at_[positions_[i]] = static_cast<Rank<W>>(i);
+    std::fill(rank_at_ + count, rank_at_ + pitch_, kDecided<W>);
     for (size_t at = 0; at < pitch_; ++at) {
-      if (at + kAhead < count) __builtin_prefetch(boxes_ + standing_[at + kAhead]);
-      set_box(columns_, at, at < count ? boxes_[standing_[at]] : Shape<W>{});
+      if (at + kAhead < count) __builtin_prefetch(boxes_ + rank_at_[at + kAhead]);
+      set_box(columns_, at, at < count ? boxes_[rank_at_[at]] : Shape<W>{});
     }
   }
 
-  // Leaves the box undecided if it has to wait once patience has run out.
+  // Leaves the box undecided if it has to wait after the budget for waiting is spent.
   void decide(int32_t position) {
     for (;;) {
-      if (const int32_t rival = standing_[position] == kDecided<W> ? -1 : contest(position); rival >= 0) {
-        if (patience_ <= 0) return waiting_.clear();
-        waiting_.push_back(std::exchange(position, rival));
+      if (const int32_t neighbour = rank_at_[position] == kDecided<W> ? -1 : keep_if_best(position);
+          neighbour >= 0) {
+        if (wait_budget_ <= 0) return waiting_.clear();
+        waiting_.push_back(std::exchange(position, neighbour));
       } else if (waiting_.empty()) {
         return;
       } else {
@@ -214,8 +227,8 @@ class Tournament {
     }
   }
 
-  // Keeps the box and returns -1, or returns the position of its best rival.
-  int32_t contest(int32_t at) {
+  // Keeps the box and returns -1, or returns the position of its highest-scoring neighbour.
+  int32_t keep_if_best(int32_t at) {
     size_t count = 0;
     const int32_t lanes = lanes_, lane_bits = __builtin_ctz(lanes);
     // A run is rounded out to whole vectors: a true overlap with a further box is just as valid.
@@ -233,14 +246,14 @@ class Tournament {
       count += more;
     };
     buckets_.near(box_at(columns_, at), add_run);
-    const Rank<W> own = standing_[at];
-    const Rank<W> best = kernels_.contest({columns_, standing_, W(p_.iou_threshold), at, vectors_.data(),
-                                           static_cast<int64_t>(count), scratch_.data()});
+    const Rank<W> own = rank_at_[at];
+    const Rank<W> best = kernels_.keep_if_best({columns_, rank_at_, W(p_.iou_threshold), at, vectors_.data(),
+                                                static_cast<int64_t>(count), scratch_.data()});
     if (best != own) {
-      ++waits_, patience_ -= greater<int64_t>(0, count - kShortSearch);
+      ++waits_, wait_budget_ -= greater<int64_t>(0, count - kShortSearch);
       return positions_[best];
     }
-    ++wins_, won_[own] = true;
+    ++keeps_, kept_[own] = true;
     return -1;
   }
 
@@ -251,33 +264,33 @@ class Tournament {
   size_t pitch_;
   // One block holds the arrays below. malloc would return several to the system after every call.
   Scratch memory_;
-  // The competing boxes by falling score, with each one's entry in the order, its position below and its
-  // fate.
+  // These hold the competing boxes by falling score. For each they give its entry in the order, its position
+  // in the spatial index, and whether it is kept.
   int32_t count_;
   int64_t before_ = int64_t{1} << 40;  // the count before keep_best, which must pay to be tried again
   Shape<W>* boxes_;
   int32_t *ranks_, *positions_;
-  bool* won_;
-  // By position.
+  bool* kept_;
+  // These are in the order of the spatial index.
   Shape<W*> columns_;
-  Rank<W>* standing_;
-  std::conditional_t<kTurned<Shape>, TurnedBuckets<W>, BoxBuckets<W>> buckets_;
-  // A box that waits searches again, perhaps once for each of its rivals. After long searches have wasted
-  // this many vectors, the rest of the boxes are visited by score.
-  int64_t patience_ = 2 * pitch_;
-  int64_t wins_ = 0, waits_ = 0;
+  Rank<W>* rank_at_;
+  std::conditional_t<kRotated<Shape>, RotatedBuckets<W>, BoxBuckets<W>> buckets_;
+  // A box that waits searches again, perhaps once for each of its neighbours. After long searches have wasted
+  // this many vectors, the remaining boxes are taken by score.
+  int64_t wait_budget_ = 2 * pitch_;
+  int64_t keeps_ = 0, waits_ = 0;
   std::vector<int32_t> waiting_, vectors_;
   std::vector<Line> scratch_;
 };
 
 // NMS of a few boxes, whose indices `index_of` gives by falling score. Calls keep(i) for each that stays.
 template <template <class> class Shape, class W, class IndexOf, class Keep>
-int32_t sweep(const Problem& p, int32_t count, IndexOf index_of, Keep keep) {
-  Given<Shape, W> boxes[kSweptVectors<Shape> * sizeof(Line) / sizeof(W)];
+int32_t all_pairs(const Problem& p, int32_t count, IndexOf index_of, Keep keep) {
+  Given<Shape, W> boxes[kAllPairsVectors<Shape> * sizeof(Line) / sizeof(W)];
   int32_t kept[std::size(boxes)];
   for (int32_t i = 0; i < count; ++i) boxes[i] = static_cast<const Given<Shape, W>*>(p.boxes)[index_of(i)];
   const NmsKernels<Shape, W>& kernels = nms_kernels();
-  const int32_t total = kernels.sweep(boxes, count, W(p.iou_threshold), p.max_output, kept);
+  const int32_t total = kernels.all_pairs(boxes, count, W(p.iou_threshold), p.max_output, kept);
   for (int32_t i = 0; i < total; ++i) keep(kept[i]);
   return total;
 }
@@ -291,9 +304,9 @@ int64_t suppress(const Problem& p, int32_t count, int threads) {
   // intersection. Even a rounded IoU therefore never exceeds 1.
   if (W(p.iou_threshold) >= 1 || count < 2)
     return std::copy_n(order, lesser<int64_t>(count, p.max_output), keep) - keep;
-  const int32_t few = kSweptVectors<Shape> * lanes<W>();
+  const int32_t few = kAllPairsVectors<Shape> * lanes<W>();
   if (!p.classes && count <= few) {
-    return sweep<Shape, W>(
+    return all_pairs<Shape, W>(
         p, count, [&](int32_t i) { return order[i]; }, [&](int32_t i) { *keep++ = order[i]; });
   }
   const auto class_of = [&](int32_t rank) { return p.classes ? p.classes[order[rank]] : 0; };
@@ -305,14 +318,14 @@ int64_t suppress(const Problem& p, int32_t count, int threads) {
   }
   starts.push_back(count);
   std::vector<char> dropped(count);
-  parallel_workers(starts.size() - 1, threads_for((kTurned<Shape> ? 60.0 : 20.0) * count, threads), [&] {
+  parallel_workers(starts.size() - 1, threads_for((kRotated<Shape> ? 60.0 : 20.0) * count, threads), [&] {
     return [&](int64_t group) {
       const int32_t *own = &ranks[starts[group]], size = starts[group + 1] - starts[group];
       if (size > few) {
-        Tournament<Shape, W>(p, own, size, dropped.data()).run();
+        BucketedNms<Shape, W>(p, own, size, dropped.data()).run();
       } else if (size > 1) {
         for (int32_t i = 0; i < size; ++i) dropped[own[i]] = true;
-        sweep<Shape, W>(
+        all_pairs<Shape, W>(
             p, size, [&](int32_t i) { return order[own[i]]; }, [&](int32_t i) { dropped[own[i]] = false; });
       }
     };
@@ -329,7 +342,7 @@ int64_t suppress(const Problem& p, int32_t count, int threads) {
 int64_t suppress_best(const Problem& p, int32_t count, int threads) {
   return with_work_type(p.dtype, [&](auto zero) {
     using W = decltype(zero);
-    return p.rotated ? suppress<TurnedBox, W>(p, count, threads) : suppress<Box, W>(p, count, threads);
+    return p.rotated ? suppress<PreparedBox, W>(p, count, threads) : suppress<Box, W>(p, count, threads);
   });
 }
 

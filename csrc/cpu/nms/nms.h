@@ -7,7 +7,7 @@
 
 namespace roiops::cpu {
 
-// Boxes, their classes (or null) and the order in which to visit them.
+// The boxes, their classes (or null), and their indices by falling score.
 struct Candidates {
   DType dtype;
   const void* boxes;
@@ -20,11 +20,12 @@ struct Candidates {
 int64_t keep_greedily(const Candidates& candidates, double iou_threshold, int64_t max_output, int64_t* keep,
                       int threads);
 
-// The same without first trying whether the best few fill the output, for a caller that has seen to that.
+// Does the same without first trying whether the best few fill the output, for a caller that has seen to
+// that.
 int64_t keep_among_all(const Candidates& candidates, double iou_threshold, int64_t max_output, int64_t* keep,
                        int threads);
 
-// `indices` by falling score. Ties keep their order.
+// Sorts `indices` by falling score. Ties keep their order.
 std::vector<int32_t> by_falling_score(DType dtype, const void* scores, const std::vector<int32_t>& indices);
 
 }  // namespace roiops::cpu

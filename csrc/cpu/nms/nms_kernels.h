@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/boxes/box_columns.h"
-#include "cpu/boxes/kernels.h"
+#include "cpu/instruction_sets.h"
 
 namespace roiops::cpu {
 
@@ -12,49 +12,50 @@ using Rank = std::conditional_t<sizeof(W) == 8, uint64_t, uint32_t>;
 template <class W>
 constexpr Rank<W> kDecided = ~Rank<W>{0};
 
-// `Shape` is Box or TurnedBox.
+// `Shape` is Box or PreparedBox.
 template <template <class> class Shape>
-constexpr bool kTurned = std::is_same_v<Shape<float>, TurnedBox<float>>;
+constexpr bool kRotated = std::is_same_v<Shape<float>, PreparedBox<float>>;
 
 // A box as the op is given it.
 template <template <class> class Shape, class W>
-using Given = std::conditional_t<kTurned<Shape>, RotatedBox<W>, Box<W>>;
+using Given = std::conditional_t<kRotated<Shape>, RotatedBox<W>, Box<W>>;
 
 // If the rounded IoU of rotated boxes passes `threshold`, their true one passes this.
 ROIOPS_INLINE double surely_below(double threshold) { return threshold - 2e-4; }
 
-// Boxes whose IoU passes `bound` still overlap when shrunk to this share of their sides. See TurnedBuckets.
-ROIOPS_INLINE double core_share(double bound) { return (1 - bound) / (1 + bound); }
+// Boxes whose IoU passes `bound` still overlap when shrunk to this share of their sides. See RotatedBuckets.
+ROIOPS_INLINE double shrink_factor(double bound) { return (1 - bound) / (1 + bound); }
 
-// One box against its rivals: the undecided boxes that it overlaps too much.
+// Asks about one box's neighbours: the undecided boxes that it overlaps by more than the threshold.
 template <template <class> class Shape, class W>
-struct Contest {
+struct NeighbourQuery {
   Shape<W*> boxes;
   Rank<W>* ranks;  // kDecided once a box is kept or dropped
   W threshold;
   int32_t position;        // of the box
-  const int32_t* vectors;  // the first position of each vector that may hold a rival
+  const int32_t* vectors;  // the first position of each vector that may hold a neighbour
   int64_t vector_count;
   void* scratch;  // a vector for each
 };
 
 // Up to this many vectors of boxes, testing every pair is quicker than searching for neighbours.
 template <template <class> class Shape>
-constexpr int32_t kSweptVectors = kTurned<Shape> ? 32 : 64;
+constexpr int32_t kAllPairsVectors = kRotated<Shape> ? 32 : 64;
 
 template <template <class> class Shape, class W>
 struct NmsKernels {
-  // Returns the best rank among the box and its rivals. If that is its own, marks them all as decided.
-  Rank<W> (*contest)(const Contest<Shape, W>& contest);
-  // All of NMS for a few boxes, given by falling score. Lists at most `limit` kept ones, and returns how
-  // many.
-  int32_t (*sweep)(const Given<Shape, W>* boxes, int32_t count, W threshold, int64_t limit, int32_t* kept);
+  // Returns the best rank among the box and its neighbours. If that is its own, it marks them all as decided.
+  Rank<W> (*keep_if_best)(const NeighbourQuery<Shape, W>& query);
+  // Runs all of NMS on a few boxes, given by falling score. It lists at most `limit` kept ones, and returns
+  // how many.
+  int32_t (*all_pairs)(const Given<Shape, W>* boxes, int32_t count, W threshold, int64_t limit,
+                       int32_t* kept);
 };
 
 struct AllNmsKernels : NmsKernels<Box, float>,
                        NmsKernels<Box, double>,
-                       NmsKernels<TurnedBox, float>,
-                       NmsKernels<TurnedBox, double> {};
+                       NmsKernels<PreparedBox, float>,
+                       NmsKernels<PreparedBox, double> {};
 
 ROIOPS_KERNEL_TABLE(AllNmsKernels, kNmsKernels, nms_kernels)
 

@@ -1,3 +1,5 @@
+// The proposal stage of an RPN. A radix select finds the `pre_nms` best anchors of each level. Only those are
+// decoded and sorted, and NMS follows with the levels as classes.
 #include "common/nms/propose.h"
 #include "cpu/nms/nms.h"
 #include "cpu/parallel.h"

@@ -1,12 +1,17 @@
-// The pairs that pass are listed, and go to NMS in rounds of the best that are left, together with those kept
+// The scores are read once, in the order of memory, and the (box, class) pairs that pass the threshold are
+// listed. They go to NMS in rounds. Each round takes the best pairs that are left, together with those kept
 // so far. Worse pairs never affect better ones, so once the output is full the rest are never sorted, and
-// their boxes never read.
+// their boxes are never read.
+#include "common/nms/select_detections.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/nms/nms.h"
-#include "cpu/nms/select_detections_kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/sort.h"
 
 namespace roiops::cpu {
+
+ROIOPS_KERNEL_TABLE(ScanKernels, kScanKernels, scan_kernels)
+
 namespace {
 
 constexpr double kScoreCost = 0.15;  // nanoseconds
@@ -50,7 +55,7 @@ List<S> take_best(List<S>& left, size_t wanted) {
   if (2 * wanted > left.size()) return std::exchange(left, {});
   List<S> sample(16 * left.size() / wanted);
   for (size_t i = 0; i < sample.size(); ++i) {
-    sample[i] = left[(i * 0x9e3779b9u & UINT32_MAX) * left.size() >> 32];  // in step with no period
+    sample[i] = left[(i * 0x9e3779b9u & UINT32_MAX) * left.size() >> 32];  // avoids any period in the input
   }
   std::nth_element(sample.begin(), sample.begin() + 15, sample.end(), is_before<S>);
   const Passed<S> last = sample[15];
@@ -75,7 +80,7 @@ void append_in_order(List<S> pairs, std::vector<int32_t>& indices) {
   indices.insert(indices.end(), order.begin(), order.end());
 }
 
-// Leaves the pairs that NMS keeps, of `indices` by falling score.
+// Reduces `indices`, which are in falling order of score, to the pairs that NMS keeps.
 void suppress(const SelectDetections& p, int64_t image, std::vector<int32_t>& indices, int threads) {
   std::vector<int32_t> order(indices.size());
   std::iota(order.begin(), order.end(), 0);

@@ -2,40 +2,41 @@
 #pragma once
 
 #include "common/nms/soft_nms.h"
-#include "cpu/boxes/kernels.h"
+#include "cpu/boxes/box_columns.h"
+#include "cpu/instruction_sets.h"
 
 namespace roiops::cpu {
 
 // The candidates by position, padded to whole vectors. One that is taken, or is padding, scores NaN.
 template <class W>
-struct Field {
+struct SoftCandidates {
   Decay<W> decay;
   BoxColumns<W> boxes;
   W* scores;
   RankKey<W>* indices;  // in the input
 };
 
-// Rises as the score falls, and then with the index, which is its low 32 bits.
+// A key that rises as the score falls, and then with the index, which is its low 32 bits.
 template <class W>
-using Standing = std::conditional_t<sizeof(W) == 8, __int128, int64_t>;
+using SortKey = std::conditional_t<sizeof(W) == 8, __int128, int64_t>;
 
 template <class W>
-ROIOPS_INLINE Standing<W> standing_of(W score, uint32_t index) {
-  return rank_key(score) * (Standing<W>{1} << 32) + index;
+ROIOPS_INLINE SortKey<W> sort_key(W score, uint32_t index) {
+  return rank_key(score) * (SortKey<W>{1} << 32) + index;
 }
 
 // The positions of one class.
-struct Members {
+struct ClassRange {
   int32_t begin, end;
 };
 
 template <class W>
 struct SoftNmsKernels {
   // Lets the box at `position` decay the members in the vectors of the given numbers.
-  void (*decay)(const Field<W>& field, int32_t position, Members members, const int32_t* vectors,
-                int32_t count);
-  // The standing of a vector's best score, or that of NaN if none is above the threshold.
-  Standing<W> (*best)(const Field<W>& field, int32_t vector);
+  void (*decay)(const SoftCandidates<W>& candidates, int32_t position, ClassRange members,
+                const int32_t* vectors, int32_t count);
+  // Returns the key of a vector's best score, or that of NaN if none is above the threshold.
+  SortKey<W> (*best)(const SoftCandidates<W>& candidates, int32_t vector);
 };
 
 ROIOPS_KERNEL_TABLE(SoftNmsKernels<float>, kSoftNmsOfFloat, soft_nms_of_float)

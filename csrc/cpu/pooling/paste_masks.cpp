@@ -1,7 +1,12 @@
+// Threads split the rows of all output images.
+#include "common/pooling/paste_masks.h"
+#include "cpu/instruction_sets.h"
+#include "cpu/memory.h"
 #include "cpu/parallel.h"
-#include "cpu/pooling/paste_kernels.h"
 
 namespace roiops::cpu {
+
+ROIOPS_KERNEL_TABLE(PasteKernels, kPaste, paste_kernels)
 
 void paste_masks(const PasteMasks& p, int threads) {
   parallel_ranges(p.count * p.height, 0.2 * p.width, threads, [&](int64_t begin, int64_t end) {

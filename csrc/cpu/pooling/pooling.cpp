@@ -1,4 +1,15 @@
-// Plans a pooling call: which RoIs share a slab, and which thread takes which channels.
+// Plans a pooling call: which RoIs share a copy of the map, and which thread takes which channels.
+//
+// Vector lanes run along channels where that is faster. A window of the map is copied once into a channel
+// block, a channel-last buffer that holds four vectors of channels for each cell. Every RoI is pooled from
+// it, and the results are transposed back in registers. For each image the plan picks the cheapest of three
+// ways: one channel block for all RoIs, one for each RoI, or reading the map in place (by vectors if it is
+// channel-last, and otherwise by planes). A call with one channel, or only a few values for each RoI, skips
+// the plan.
+//
+// In the backward pass a thread owns some channels of a band of rows. It adds the RoIs in order, in about 4
+// MB of the working precision, and writes every cell in the gradient's own dtype. So there is no separate
+// fill and no float32 copy of the gradient.
 #include "cpu/pooling/pooling.h"
 
 #include <cstdio>
@@ -7,16 +18,16 @@
 #include <string>
 #include <vector>
 
-#include "cpu/boxes/kernels.h"
+#include "cpu/note_path.h"
 #include "cpu/parallel.h"
 
 namespace roiops::cpu {
 namespace {
 
-// Rough cycles to move one vector between a map and a slab.
+// These are rough costs, in cycles, of moving one vector between a map and a channel block.
 constexpr double kCopyCost = 5, kTransposeCost = 12;
 constexpr double kCyclesPerNanosecond = 3;
-constexpr int64_t kMaxSlabBytes = 64 << 20, kBandBytes = 4 << 20;
+constexpr int64_t kMaxChannelBlockBytes = 64 << 20, kBandBytes = 4 << 20;
 
 Span hull(Span a, Span b) { return {lesser(a.begin, b.begin), greater(a.end, b.end)}; }
 
@@ -43,7 +54,8 @@ class Plan {
         op_(op),
         lanes_(vector_bytes / (p_.dtype == DType::kFloat64 ? 8 : 4)),
         vectors_(ceil_div(p_.channels, lanes_)),
-        cell_bytes_(vector_bytes * (fills_deep_slab(p_.channels, lanes_) ? kSlabVectors : 1)),
+        cell_bytes_(vector_bytes *
+                    (fills_deep_channel_block(p_.channels, lanes_) ? kChannelBlockVectors : 1)),
         footprints_(p_.roi_count) {
     op.describe(call, footprints_.data(), records_);
     int band_rows[kMaxLevels], bands[kMaxLevels];
@@ -89,17 +101,19 @@ class Plan {
   void run(int threads) const {
     threads = threads_for(work_ / kCyclesPerNanosecond, threads);
     if (op_.complete) complete_records(threads);
-    const int depth = lanes_ * kSlabVectors;
-    const int64_t slabs = ceil_div(p_.channels, depth), tiles = tiles_.size();
-    // With too few slabs to go round, threads split a tile's RoIs and each copies the window.
-    const int64_t parts = call_.backward ? 1 : ceil_div<int64_t>(threads, greater<int64_t>(slabs * tiles, 1));
-    parallel_workers(tiles * slabs * parts, threads, [&] {
+    const int depth = lanes_ * kChannelBlockVectors;
+    const int64_t channel_blocks = ceil_div(p_.channels, depth), tiles = tiles_.size();
+    // If there are fewer channel blocks than threads, the threads split a tile's RoIs and each copies the
+    // window.
+    const int64_t parts =
+        call_.backward ? 1 : ceil_div<int64_t>(threads, greater<int64_t>(channel_blocks * tiles, 1));
+    parallel_workers(tiles * channel_blocks * parts, threads, [&] {
       return [&, workspace = Workspace{}](int64_t task) mutable {
-        Tile tile = tiles_[task / parts / slabs];
+        Tile tile = tiles_[task / parts / channel_blocks];
         const int64_t part = task % parts, first = tile.roi_count * part / parts;
         tile.rois += first;
         tile.roi_count = tile.roi_count * (part + 1) / parts - first;
-        const int channel = task / parts % slabs * depth;
+        const int channel = task / parts % channel_blocks * depth;
         if (tile.roi_count > 0 || call_.backward)
           op_.run_task(
               {call_, records_.data(), tile, {channel, lesser(channel + depth, p_.channels)}, workspace});
@@ -128,8 +142,8 @@ class Plan {
     return window;
   }
 
-  double slab_cost(Window window, const Level& level) const {
-    if (window.cells() * cell_bytes_ > kMaxSlabBytes) return INFINITY;
+  double copy_cost(Window window, const Level& level) const {
+    if (window.cells() * cell_bytes_ > kMaxChannelBlockBytes) return INFINITY;
     return window.cells() * (level.channel_stride == 1 ? kCopyCost : kTransposeCost) * vectors_;
   }
 
@@ -141,28 +155,32 @@ class Plan {
     return 2.0 * roi.vector_cost * (p_.channels / lanes_) + roi.plane_cost * (p_.channels % lanes_);
   }
 
-  // The RoIs of one image share one slab, or each is served alone, whichever costs less.
+  // The RoIs of one image share one channel block, or each is pooled alone, whichever costs less.
   void add_forward(Tile all) {
     if (all.roi_count == 0) return;
     const Level& level = p_.levels[all.level];
-    const auto with_own_slab = [&](const Footprint& roi) {
-      return slab_cost(widened(roi.window, level), level) + roi.vector_cost * vectors_;
+    const auto with_own_block = [&](const Footprint& roi) {
+      return copy_cost(widened(roi.window, level), level) + roi.vector_cost * vectors_;
     };
     double alone = 0, together = 0;
     for (int64_t i = 0; i < all.roi_count; ++i) {
       const Footprint& roi = *all.rois[i];
-      alone += lesser(in_place_cost(roi, level), with_own_slab(roi));
+      alone += lesser(in_place_cost(roi, level), with_own_block(roi));
       together += roi.vector_cost * vectors_;
       all.window = hull(all.window, roi.window);
     }
     all.window = widened(all.window, level);
     all.in_place = false;
-    together += slab_cost(all.window, level);
+    together += copy_cost(all.window, level);
     work_ += lesser(together, alone);
-    if (together <= alone) return tiles_.push_back(all);
+    if (together <= alone) {
+      note_path("forward_shared_channel_block");
+      return tiles_.push_back(all);
+    }
     for (int64_t i = 0; i < all.roi_count; ++i) {
       const Footprint& roi = *all.rois[i];
-      const bool in_place = in_place_cost(roi, level) < with_own_slab(roi);
+      const bool in_place = in_place_cost(roi, level) < with_own_block(roi);
+      note_path(in_place ? "forward_in_place" : "forward_own_channel_block");
       if (in_place && i % 16 > 0 && tiles_.back().in_place) {
         ++tiles_.back().roi_count;
       } else {
@@ -175,17 +193,19 @@ class Plan {
   void add_backward(Tile tile) {
     const Level& level = p_.levels[tile.level];
     const Window band{tile.rows, {0, level.width}};
-    double in_place = 0, in_slab = 0;
+    double in_place = 0, in_block = 0;
     for (int64_t i = 0; i < tile.roi_count; ++i) {
       in_place += in_place_cost(*tile.rois[i], level);
-      in_slab += tile.rois[i]->vector_cost * vectors_;
+      in_block += tile.rois[i]->vector_cost * vectors_;
       tile.window = hull(tile.window, tile.rois[i]->window);
     }
     tile.window = widened(tile.window.within(band), level);
     if (4 * tile.window.cells() > 3 * band.cells()) tile.window = band;  // which then needs no zeros first
-    in_slab += slab_cost(tile.window, level);
-    tile.in_place = in_place < in_slab;
-    work_ += lesser(in_place, in_slab) + band.cells() * kCopyCost * p_.channels / lanes_;
+    in_block += copy_cost(tile.window, level);
+    tile.in_place = in_place < in_block;
+    if (tile.roi_count > 0) note_path(tile.in_place ? "backward_in_place" : "backward_channel_block");
+    if (tile.rows.begin > 0) note_path("backward_in_bands");
+    work_ += lesser(in_place, in_block) + band.cells() * kCopyCost * p_.channels / lanes_;
     tiles_.push_back(tile);
   }
 
@@ -242,7 +262,8 @@ void pool_forward(const Pooling& p, const PoolingKernels& op, const void* option
                   int threads) {
   check_image_indices(p);
   const PoolingCall call{p, options, false};
-  if (planned) return Plan(call, op, kernels().vector_bytes).run(threads);
+  if (planned) return Plan(call, op, instruction_set().vector_bytes).run(threads);
+  note_path("forward_unplanned");
   parallel_ranges(p.roi_count, 40 + 10.0 * p.channels * p.bins_y * p.bins_x, threads,
                   [&](int64_t begin, int64_t end) {
                     Workspace workspace;
@@ -257,7 +278,8 @@ void pool_backward(const Pooling& given, const PoolingKernels& op, const void* o
 
   const int bytes = p.dtype == DType::kFloat64 ? 8 : p.dtype == DType::kFloat32 ? 4 : 2;
   const PoolingCall call{p, options, true};
-  if (planned || bytes == 2) return Plan(call, op, kernels().vector_bytes).run(threads);
+  if (planned || bytes == 2) return Plan(call, op, instruction_set().vector_bytes).run(threads);
+  note_path("backward_unplanned");
   clear_levels(p, bytes, threads);
   Workspace workspace;
   op.run_unplanned(call, 0, p.roi_count, workspace);

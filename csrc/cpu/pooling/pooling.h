@@ -11,13 +11,14 @@ inline bool repays_plan(const Pooling& p, double reads) {
   return p.channels > 1 && reads * p.channels * p.bins_y * p.bins_x > 64;
 }
 
-// In a bin of RoIAlign. For adaptive sampling it is a guess.
+// The number of samples in a bin of RoIAlign. For adaptive sampling it is a guess.
 inline int usual_samples(int ratio) { return ratio > 0 ? ratio * ratio : 8; }
 
-// Throws unless each is a whole number within the batch.
+// Throws unless each RoI's image index is a whole number within the batch.
 void check_image_indices(const Pooling& p);
 
-// For dense levels of so many channels, which may give any stride for a dimension of size 1.
+// Gives dense levels of so many channels their canonical strides. A tensor may report any stride for a
+// dimension of size 1.
 Pooling with_plain_strides(Pooling p, int64_t channels);
 
 // Fills levels of plain strides with zeros.

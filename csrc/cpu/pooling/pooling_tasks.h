@@ -6,11 +6,13 @@
 
 namespace roiops::cpu {
 
-// A slab is a channel-last copy of part of a map, this many vectors deep.
-constexpr int kSlabVectors = 4;
+// A channel block is a channel-last copy of part of a map, with this many vectors of channels in each cell.
+constexpr int kChannelBlockVectors = 4;
 
-// Fewer channels than this go through slabs one vector deep.
-ROIOPS_INLINE bool fills_deep_slab(int channels, int lanes) { return channels > lanes * kSlabVectors / 2; }
+// Channels that would fill no more than half of such a block go through blocks one vector deep.
+ROIOPS_INLINE bool fills_deep_channel_block(int channels, int lanes) {
+  return channels > lanes * kChannelBlockVectors / 2;
+}
 
 struct PoolingCall {
   const Pooling& problem;
@@ -32,21 +34,21 @@ struct Tile {
   int level, image;
   Span rows;  // going backward, the band of the gradient that the tile writes
   Window window;
-  bool in_place;  // too few reads to repay a slab
+  bool in_place;  // too few reads to repay a channel block
   const Footprint* const* rois;
   int64_t roi_count;
 };
 
 // One thread's memory.
 struct Workspace {
-  Scratch slab, bins, line;
+  Scratch channel_block, bins, line;
 };
 
 struct PoolingTask {
   const PoolingCall& call;
   const char* records;
   Tile tile;
-  Span channels;  // at most one deep slab's worth
+  Span channels;  // at most one deep channel block
   Workspace& workspace;
 };
 

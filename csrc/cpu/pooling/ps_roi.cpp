@@ -1,6 +1,8 @@
-// Plans a position-sensitive call. No two bins read the same channel, so a slab would serve too few reads to
-// repay its copy. The map is read in place, a bin at a time for all RoIs, while that bin's planes are in
-// cache.
+// Plans a position-sensitive call. No two bins read the same channel, so a channel block would serve too few
+// reads to repay its copy. The map is read in place, one bin at a time for all RoIs, while that bin's planes
+// are in cache. The weights come from tables along each axis. Threads split the RoIs going forward, and the
+// map's channels going backward. A call with one or two output channels may skip the tables
+// (ps_roi_direct.cpp).
 #include <numeric>
 #include <vector>
 
@@ -98,8 +100,8 @@ void backward(const PsCall& call, int threads) {
       const int image = task / bin_tasks / channel_tasks;
       const Span some_bins{bin, lesser(bin + bin_step, bins)};
       const Span channels{channel, lesser(channel + channel_step, p.channels)};
-      kernels.spread(call, tables, {image, order.starts[image], order.starts[image + 1], some_bins, channels},
-                     sums);
+      kernels.add_gradient(call, tables,
+                           {image, order.starts[image], order.starts[image + 1], some_bins, channels}, sums);
     };
   });
 }

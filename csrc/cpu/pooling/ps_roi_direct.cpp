@@ -1,4 +1,4 @@
-// Position-sensitive pooling a RoI and a cell at a time.
+// Position-sensitive pooling without tables of weights, one RoI and one cell at a time.
 #include "cpu/parallel.h"
 #include "cpu/pooling/pooling.h"
 #include "cpu/pooling/ps_roi_tasks.h"
@@ -13,14 +13,14 @@ struct Bin {
   int64_t row_stride, column_stride;
   W grad;
 
-  // What a cell adds to the sum.
+  // Returns what a cell adds to the sum, or adds the gradient to the cell.
   ROIOPS_INLINE W touch(int y, int x, W weight) const {
     W& cell = plane[y * row_stride + x * column_stride];
     if constexpr (kBackward) cell += weight * grad;
     return kBackward ? 0 : weight * cell;
   }
 
-  // The same for a sample. If its later row or column has weight 0, that is not read.
+  // Does the same for a sample. If its later row or column has weight 0, that is not read.
   ROIOPS_INLINE W blend(Sample<W> y, Sample<W> x) const {
     const auto row = [&](int cell, W weight) __attribute__((always_inline)) {
       const W low = touch(cell, x.low, weight * x.low_weight);

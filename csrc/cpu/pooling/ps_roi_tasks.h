@@ -31,10 +31,10 @@ struct PsKernels {
   void (*describe)(const PsCall& call, PsTables& tables);
   void (*pool)(const PsCall& call, const PsTables& tables, const PsTask& task);
   // Writes the whole gradient of the task's channels of the map, so it needs all RoIs of the image.
-  void (*spread)(const PsCall& call, const PsTables& tables, const PsTask& task, Scratch& sums);
+  void (*add_gradient)(const PsCall& call, const PsTables& tables, const PsTask& task, Scratch& sums);
 };
 
-// Either pass on float32 or float64 with no tables, for calls with too few channels to repay them.
+// Runs either pass on float32 or float64 with no tables, for calls with too few channels to repay them.
 void ps_roi_directly(const PsCall& call, int threads);
 
 }  // namespace roiops::cpu

@@ -1,3 +1,4 @@
+// The entry points of roi_align. pooling.cpp plans the call, and simd/roi_align.cpp computes the bins.
 #include "common/pooling/roi_align.h"
 
 #include "cpu/pooling/pooling.h"

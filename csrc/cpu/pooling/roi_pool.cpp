@@ -1,6 +1,6 @@
+// The entry points of roi_pool. pooling.cpp plans the call, and simd/roi_pool.cpp computes the bins.
 #include "common/pooling/roi_pool.h"
 
-#include "common/pooling/roi_pool.h"
 #include "cpu/pooling/pooling.h"
 
 namespace roiops::cpu {
@@ -12,7 +12,7 @@ void roi_pool_forward(const Pooling& p, Argmax argmax, int threads) {
 }
 
 void roi_pool_backward(const Pooling& p, Argmax argmax, int threads) {
-  // A few channels go straight to their winners sooner than vectors would.
+  // With a few channels, scattering each gradient to its argmax is faster than the vector kernel.
   pool_backward(p, roi_pool_kernels(), &argmax, p.channels > 4 && repays_plan(p, 2), threads);
 }
 

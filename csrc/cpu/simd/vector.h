@@ -1,6 +1,6 @@
 // Vectors of the width that this copy is compiled for, on the vector extensions of GCC and Clang.
 //
-// Everything in this folder lives in the namespace ROIOPS_ISA and uses no function of the standard
+// Everything in a simd/ folder lives in the namespace ROIOPS_ISA and uses no function of the standard
 // library's templates: the linker would merge those with the copies made for other instruction sets.
 #pragma once
 
@@ -64,7 +64,7 @@ ROIOPS_INLINE V load_bits(const void* from) {
   return value;
 }
 
-// Between vectors of unsigned integers. GCC takes several instructions to widen where one will do.
+// Converts between vectors of unsigned integers. GCC takes several instructions to widen where one will do.
 template <class To, class From>
 ROIOPS_INLINE To convert(From from) {
 #ifdef __AVX2__
@@ -80,7 +80,7 @@ ROIOPS_INLINE To convert(From from) {
   return __builtin_convertvector(from, To);
 }
 
-// One vector of elements, widened to the working precision.
+// Loads one vector of elements, and widens them to the working precision.
 template <class T>
 ROIOPS_INLINE Vector<Work<T>> load(const T* from) {
   using V = Vector<Work<T>>;
@@ -144,7 +144,7 @@ constexpr bool kCanStream = false;
 ROIOPS_INLINE void finish_streams() {}
 #endif
 
-// Part of a vector: `count` is below its number of elements, and those past it read as 0.
+// Loads part of a vector. `count` is below its number of elements, and those past it read as 0.
 template <class V, class E>
 ROIOPS_INLINE V load_first(const E* from, int count) {
 #ifdef __AVX512BW__
@@ -172,7 +172,7 @@ ROIOPS_INLINE void store_first(E* to, const V& value, int count) {
 #endif
 }
 
-// As `load` and `store`, but touching at most `count` elements. Missing lanes read as 0.
+// These are `load` and `store`, but touch at most `count` elements. Missing lanes read as 0.
 template <class T>
 ROIOPS_INLINE Vector<Work<T>> load_up_to(const T* from, int64_t count) {
   if (count >= kLanes<Work<T>>) return load(from);
@@ -217,7 +217,7 @@ ROIOPS_INLINE void interleave_rows(Vector<W> (&rows)[kLanes<W>]) {
   }
 }
 
-// First within each 16 bytes, where shuffles are cheapest, then between them.
+// Transposes first within each 16 bytes, where shuffles are cheapest, and then between them.
 template <class W>
 ROIOPS_INLINE void transpose(Vector<W> (&rows)[kLanes<W>]) {
   constexpr int kBlock = 16 / sizeof(W);

@@ -1,6 +1,10 @@
-// The gradient of each first box is a sum over its row of the matrix. A block takes a few rows and goes
-// through their columns a stage at a time. Where the rows alone would not fill the GPU, several blocks share
-// them, and a second kernel adds up their parts. Every sum has a fixed order.
+// The gradient of the IoU of upright and rotated boxes. That of each first box is a sum over its row of the
+// matrix, and every sum has a fixed order.
+//
+// In box_iou_backward_tiles a block takes a few rows, and goes through their columns a stage at a time. Where
+// the rows are too few to fill the GPU, several blocks share them, and box_iou_backward_finish adds up their
+// parts. box_iou_backward_pairs gives each pair a thread, for paired boxes, small images and tiny calls.
+#include "common/boxes/box_iou.h"
 #include "common/boxes/box_iou_rotated.h"
 #include "cuda/boxes/box_pairs.cuh"
 
@@ -14,7 +18,7 @@ struct Upright {
   using Problem = BoxIouGradient;
   using Input = Box<W>;
   using Prepared = Box<W>;
-  static constexpr bool kDealt = false;  // a gradient costs less than handing its pair to another lane
+  static constexpr bool kBalanced = false;  // a gradient costs less than handing its pair to another lane
 
   static __device__ __forceinline__ Prepared prepare(const Input& box) { return proper_or_point(box); }
   static __device__ __forceinline__ Box<W> around(const Prepared& box) { return box; }
@@ -31,12 +35,13 @@ struct Rotated {
   using W = Scalar;
   using Problem = RotatedIouGradient;
   using Input = RotatedBox<W>;
-  using Prepared = TurnedBox<W>;
-  static constexpr bool kDealt = true;
+  using Prepared = PreparedBox<W>;
+  static constexpr bool kBalanced = true;
 
-  static __device__ __forceinline__ Prepared prepare(const Input& box) { return turned(box); }
+  static __device__ __forceinline__ Prepared prepare(const Input& box) { return prepare_rotated(box); }
   static __device__ __forceinline__ Box<W> around(const Prepared& box) { return bounds(box); }
-  // By value, since choosing between a box in registers and one in shared memory would take the stack.
+  // The boxes are passed by value, since choosing between a box in registers and one in shared memory would
+  // use the stack.
   static __device__ __forceinline__ Input gradient(const Problem& p, Prepared a, Prepared b, W grad) {
     return overlap_gradient(a, b, p.over, grad);
   }
@@ -65,7 +70,7 @@ struct Fields {
   }
 };
 
-// A thread for each pair, where a tile would have little to share. A row has 2^lane_bits lanes of a warp.
+// A thread takes each pair, where a tile would have little to share. A row has 2^lane_bits lanes of a warp.
 template <class Kind>
 __global__ void __launch_bounds__(kPairThreads)
     box_iou_backward_pairs(const __grid_constant__ typename Kind::Problem p, const int lane_bits) {
@@ -107,7 +112,7 @@ struct Shared {
   AlignedBox<typename Kind::W> around_second[kPairThreads];
   typename Kind::Prepared first[kPairThreads], second[kPairThreads];
   Fields<Kind> sums[kPairThreads];
-  Dealer dealer;
+  PairBalancer balancer;
 };
 
 template <class Kind>
@@ -135,23 +140,23 @@ __global__ void __launch_bounds__(kPairThreads)
     }
     __syncthreads();
     const auto mine = shared.first[lesser(row, rows - 1)];
-    uint32_t near = near_ones(Kind::around(mine), shared.around_second, first_column, split.threads(),
-                              row < rows ? columns : 0);
+    uint32_t near = overlap_mask(Kind::around(mine), shared.around_second, first_column, split.threads(),
+                                 row < rows ? columns : 0);
     const auto gradient = [&](const typename Kind::Prepared& box, unsigned its_row, unsigned column) {
       const W grad = grads[its_row * p.row_stride + (left + column) * p.column_stride];
       return bit_cast<Fields<Kind>>(Kind::gradient(p, box, shared.second[column], grad));
     };
-    if constexpr (Kind::kDealt) {
-      const auto add = [&](bool has, Pair pair, uint32_t helpers) {
+    if constexpr (Kind::kBalanced) {
+      const auto add = [&](bool has, Pair pair, uint32_t consumers) {
         const Fields<Kind> term =
             has ? gradient(shared.first[pair.row()], pair.row(), pair.column()) : Fields<Kind>{};
         do {
-          const Fields<Kind> theirs = term.of_lane(helpers ? __ffs(helpers) - 1 : 0);
-          if (helpers) sum.add(theirs);
-          helpers &= helpers - 1;
-        } while (__any_sync(kAllLanes, helpers));
+          const Fields<Kind> theirs = term.of_lane(consumers ? __ffs(consumers) - 1 : 0);
+          if (consumers) sum.add(theirs);
+          consumers &= consumers - 1;
+        } while (__any_sync(kAllLanes, consumers));
       };
-      shared.dealer.deal(near, {row * Pair::kNextRow + first_column}, split.threads(), add);
+      shared.balancer.distribute(near, {row * Pair::kNextRow + first_column}, split.threads(), add);
     } else {
       for (; near; near &= near - 1) {
         sum.add(gradient(mine, row, first_column + (__ffs(near) - 1) * split.threads()));
@@ -192,9 +197,8 @@ __global__ void __launch_bounds__(kPairThreads)
 
 // It aims at `enough` blocks, and makes them less efficient only to reach `fewest`.
 Split split_for(int64_t images, int64_t rows, int64_t columns, int64_t fewest, int64_t enough) {
-  constexpr int kFewStages = 4;  // take less time than an allocation and a second launch
   const int64_t stages = ceil_div<int64_t>(columns, kPairThreads),
-                most_parts = stages > kFewStages ? stages : 1;
+                most_parts = stages > tuning::kIouUnsplitMaxStages ? stages : 1;
   // Fewer threads for a row mean more rows to bear the cost of staging a column, but fewer blocks.
   Split split{};
   while (
@@ -217,8 +221,8 @@ void backward(const typename Kind::Problem& p, const Queue& queue) {
   if (p.columns <= kWarp && little_to_share(p, blocks, enough)) {
     return launch(box_iou_backward_pairs<Kind>, blocks, kPairThreads, queue, p, lane_bits);
   }
-  // A dealer needs many pairs to keep its lanes busy.
-  Split split = split_for(p.images, p.rows, p.columns, enough / (Kind::kDealt ? 8 : 4), enough);
+  // A PairBalancer needs many pairs to keep its lanes busy.
+  Split split = split_for(p.images, p.rows, p.columns, enough / (Kind::kBalanced ? 8 : 4), enough);
   split.sums = split.parts == 1 ? p.out : queue.allocate(values * split.parts * sizeof(W));
   launch(box_iou_backward_tiles<Kind>, p.images * split.tiles(p.rows) * split.parts, kPairThreads, queue, p,
          split);

@@ -1,13 +1,14 @@
-// Going through the pairs of two sets of boxes, few of which overlap as a rule.
+// Helpers for kernels that go through all pairs of two sets of boxes, of which usually few overlap.
 #pragma once
 
 #include "common/boxes/rotated_box.h"
 #include "cuda/idioms.cuh"
+#include "cuda/tuning.cuh"
 #include "cuda/unrolled.cuh"
 
 namespace roiops::cuda {
 
-// Of a block, which has at most as many boxes of each set in shared memory.
+// The threads of a block, which has at most as many boxes of each set in shared memory.
 constexpr int kPairThreads = 256;
 
 template <class W>
@@ -15,13 +16,17 @@ struct alignas(16) AlignedBox {
   Box<W> box;
 };
 
-// With this many, no multiprocessor idles for long.
-inline int64_t enough_blocks() { return 8 * device_attribute(cudaDevAttrMultiProcessorCount); }
+// The number of blocks that fills this GPU.
+inline int64_t enough_blocks() {
+  return tuning::kIouBlocksPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
+}
 
 // Whether a thread for each pair, which takes so many blocks, beats tiles.
 template <class Problem>
 bool little_to_share(const Problem& p, int64_t blocks, int64_t enough) {
-  return lesser(p.rows, p.columns) <= 2 || p.rows * p.columns <= 128 || 4 * blocks <= enough;
+  return lesser(p.rows, p.columns) <= tuning::kIouPairwiseMaxSide ||
+         p.rows * p.columns <= tuning::kIouPairwiseMaxPairs ||
+         blocks * tuning::kIouBlocksPerSm <= enough * tuning::kIouPairwiseMaxBlocksPerSm;
 }
 
 // How the matrices divide into tiles.
@@ -50,8 +55,8 @@ struct Tile {
   template <class Problem>
   __device__ __forceinline__ Tile(const Problem& p, const Tiling& tiling) {
     uint32_t place = blockIdx.x;
-    image = tiling.images.take(place);
-    left = int64_t{tiling.across.take(place)} * tiling.columns;
+    image = tiling.images.divmod(place);
+    left = int64_t{tiling.across.divmod(place)} * tiling.columns;
     top = int64_t{place} * tiling.rows;
     rows = static_cast<unsigned>(lesser<int64_t>(tiling.rows, p.rows - top));
     columns = static_cast<unsigned>(lesser<int64_t>(tiling.columns, p.columns - left));
@@ -61,8 +66,8 @@ struct Tile {
 
 // Bit k says whether `mine` may overlap others[first + k * step], for those below `end`: at most 32.
 template <class W>
-__device__ __forceinline__ uint32_t near_ones(const Box<W>& mine, const AlignedBox<W>* others, unsigned first,
-                                              unsigned step, unsigned end) {
+__device__ __forceinline__ uint32_t overlap_mask(const Box<W>& mine, const AlignedBox<W>* others,
+                                                 unsigned first, unsigned step, unsigned end) {
   constexpr int kAtOnce = 4;
   uint32_t bits = 0;
   unsigned k = 0;
@@ -88,33 +93,33 @@ struct Pair {
   __device__ __forceinline__ unsigned column() const { return number % kNextRow; }
 };
 
-// Spreads a warp's pairs over its lanes, so that they all work however few of them found any. A lane brings
-// the pair `first + k * step` for each bit k. In each round the whole warp calls work(has, pair, helpers),
-// where `helpers` has a bit for each lane that got a pair from this one.
-struct Dealer {
+// Spreads a warp's pairs over its lanes, so that they all work however few of them found any. A lane supplies
+// the pair `first + k * step` for each bit k. In each round the whole warp calls work(has, pair, consumers),
+// where `consumers` has a bit for each lane that got a pair from this one.
+struct PairBalancer {
   uint16_t pairs[kPairThreads];
 
   template <class Work>
-  __device__ __forceinline__ void deal(uint32_t bits, Pair first, unsigned step, Work work) {
+  __device__ __forceinline__ void distribute(uint32_t bits, Pair first, unsigned step, Work work) {
     const unsigned lane = threadIdx.x % kWarp;
-    uint16_t* hand = pairs + (threadIdx.x - lane);
-    for (uint32_t bringers = __ballot_sync(kAllLanes, bits); bringers;) {
-      uint32_t helpers = 0;
+    uint16_t* slots = pairs + (threadIdx.x - lane);
+    for (uint32_t producers = __ballot_sync(kAllLanes, bits); producers;) {
+      uint32_t consumers = 0;
       unsigned size = 0;
       do {
-        const unsigned place = size + __popc(bringers & ((1u << lane) - 1));
+        const unsigned place = size + __popc(producers & ((1u << lane) - 1));
         if (bits && place < kWarp) {
-          hand[place] = static_cast<uint16_t>(first.number + (__ffs(bits) - 1) * step);
-          helpers |= 1u << place;
+          slots[place] = static_cast<uint16_t>(first.number + (__ffs(bits) - 1) * step);
+          consumers |= 1u << place;
           bits &= bits - 1;
         }
-        size += __popc(bringers);
-        bringers = __ballot_sync(kAllLanes, bits);
-      } while (bringers && size < kWarp);
+        size += __popc(producers);
+        producers = __ballot_sync(kAllLanes, bits);
+      } while (producers && size < kWarp);
       __syncwarp();
-      const Pair pair{lane < size ? hand[lane] : 0u};
+      const Pair pair{lane < size ? slots[lane] : 0u};
       __syncwarp();
-      work(lane < size, pair, helpers);
+      work(lane < size, pair, consumers);
     }
   }
 };

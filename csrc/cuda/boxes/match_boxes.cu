@@ -1,6 +1,6 @@
-// A thread holds one box, and the true boxes pass through shared memory. Where each true box's best IoU is
-// wanted, a first kernel finds it and the second works the IoUs out again, which costs less than storing
-// them.
+// A thread holds one box, and the ground-truth boxes pass through shared memory. With `keep_best`, a first
+// kernel finds each ground-truth box's best IoU with an integer atomic. The second computes the IoUs again,
+// which costs less than storing them.
 #include "common/boxes/match_boxes.h"
 #include "cuda/launch.cuh"
 
@@ -19,7 +19,7 @@ struct TruthTile {
   Bits<W> best[kThreads];
 };
 
-// A point past the end.
+// Past the end it gives a point, which overlaps nothing.
 template <class W>
 __device__ __forceinline__ Box<W> box_at(const void* boxes, int64_t index, int64_t count) {
   return index < count ? proper_or_point(static_cast<const Box<W>*>(boxes)[index]) : Box<W>{};

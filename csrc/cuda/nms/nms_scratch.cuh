@@ -8,7 +8,7 @@ namespace roiops::cuda {
 
 struct NmsScratch {
   Ranking ranking;
-  Board* boards;
+  ImageState* states;
   Zeroed zeroed;
   uint32_t* overlaps;
   size_t bytes;
@@ -18,7 +18,7 @@ struct NmsScratch {
     return lay_out(p, shortlisted, queue.allocate(lay_out(p, shortlisted, nullptr).bytes));
   }
 
-  Visits visits() const {
+  Ordering ordering() const {
     return {static_cast<const int64_t*>(ranking.items), ranking.item_bytes() / 8, ranking.sizes, nullptr};
   }
 
@@ -28,7 +28,7 @@ struct NmsScratch {
     NmsScratch s{};
     s.ranking = {
         p.score_dtype, p.scores, p.images, p.count, 1, {0, static_cast<unsigned>(p.count)}, {}, {}, {}};
-    s.boards = arena.take<Board>(p.images);
+    s.states = arena.take<ImageState>(p.images);
     if (shortlisted) s.ranking.sizes = arena.take<unsigned>(p.images);
     s.zeroed = arena.all_so_far();
     s.ranking.take_items(arena);

@@ -5,16 +5,17 @@
 #include "common/nms/propose.h"
 #include "cuda/nms/ranking.cuh"
 #include "cuda/nms/suppress.cuh"
+#include "cuda/tuning.cuh"
 
 namespace roiops::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kPasses = 2, kDigitBits = 11, kDigits = 1 << kDigitBits;
-constexpr int kDigitsPerThread = kDigits / kStretchThreads;
+constexpr int kDigitsPerThread = kDigits / kSegmentThreads;
 
 struct Histogram {
-  Pack<unsigned, kDigitsPerThread> of_thread[kStretchThreads];
+  Pack<unsigned, kDigitsPerThread> of_thread[kSegmentThreads];
 
   __device__ __forceinline__ unsigned* of_digit(unsigned digit) {
     return &of_thread[digit / kDigitsPerThread].at[digit % kDigitsPerThread];
@@ -23,7 +24,7 @@ struct Histogram {
 
 struct Scratch {
   Ranking ranking;
-  Board* boards;
+  ImageState* states;
   Histogram* histograms;  // [images, levels, kPasses]
   Zeroed zeroed;
   void* boxes;  // this and the next three are [images, candidates]
@@ -45,9 +46,9 @@ Scratch lay_out(const Propose& p, void* memory) {
   for (int level = 0; level < p.level_count; ++level) {
     s.ranking.bounds[level + 1] = static_cast<unsigned>(p.level_ends[level]);
   }
-  // Selecting takes four launches, which it repays only by leaving out most of a long level.
-  s.selects = s.ranking.longest_level() > kStretch && s.ranking.longest_level() / 2 > p.pre_nms;
-  s.boards = arena.take<Board>(p.images);
+  s.selects = s.ranking.longest_level() > tuning::kRadixSelectMinAnchors &&
+              s.ranking.longest_level() / tuning::kRadixSelectMinRatio > p.pre_nms;
+  s.states = arena.take<ImageState>(p.images);
   if (s.selects) {
     s.ranking.sizes = arena.take<unsigned>(p.images * p.level_count);
     s.histograms = arena.take<Histogram>(p.images * p.level_count * kPasses);
@@ -79,7 +80,7 @@ struct Cut {
 };
 
 struct CutSearch {
-  unsigned warp_totals[kStretchThreads / kWarp];
+  unsigned warp_totals[kSegmentThreads / kWarp];
   Cut cut;
 };
 
@@ -93,7 +94,7 @@ __device__ __forceinline__ Cut find_cut(const Histogram* histograms, int passes,
     unsigned total = 0;
 #pragma unroll
     for (int k = 0; k < kDigitsPerThread; ++k) total += counts.at[k];
-    unsigned before = running_sum(total) - total;
+    unsigned before = warp_inclusive_sum(total) - total;
     if (threadIdx.x % kWarp == kWarp - 1) search.warp_totals[threadIdx.x / kWarp] = before + total;
     __syncthreads();
     for (unsigned warp = 0; warp < threadIdx.x / kWarp; ++warp) before += search.warp_totals[warp];
@@ -117,42 +118,42 @@ struct Counting {
 
 // Counts the next digit of the scores that share the cut's earlier ones.
 template <class S>
-__global__ void __launch_bounds__(kStretchThreads, 2)
+__global__ void __launch_bounds__(kSegmentThreads, 2)
     propose_forward_count(const __grid_constant__ Ranking r, Histogram* histograms, unsigned wanted,
                           int pass) {
   ROIOPS_SHARED(Counting, shared);
-  const Stretch<S> stretch(r);
-  if (r.level_size(stretch.level) <= wanted) return;
-  histograms += stretch.list * kPasses;
+  const Segment<S> segment(r);
+  if (r.level_size(segment.level) <= wanted) return;
+  histograms += segment.list * kPasses;
   shared.histogram.of_thread[threadIdx.x] = {};
   __syncthreads();
   const Cut cut = find_cut(histograms, pass, wanted, shared.search);
 #pragma unroll
   for (int k = 0; k < kScoresPerThread; ++k) {
-    const unsigned digits = leading_digits(stretch.scores[k], pass + 1);
-    if (stretch.has(k) && digits / kDigits == cut.digits)
+    const unsigned digits = leading_digits(segment.scores[k], pass + 1);
+    if (segment.has(k) && digits / kDigits == cut.digits)
       atomicAdd(shared.histogram.of_digit(digits % kDigits), 1u);
   }
   __syncthreads();
-  for (unsigned digit = threadIdx.x; digit < kDigits; digit += kStretchThreads) {
+  for (unsigned digit = threadIdx.x; digit < kDigits; digit += kSegmentThreads) {
     const unsigned count = *shared.histogram.of_digit(digit);
     if (count) atomicAdd(histograms[pass].of_digit(digit), count);
   }
 }
 
 template <class S>
-__global__ void __launch_bounds__(kStretchThreads)
+__global__ void __launch_bounds__(kSegmentThreads)
     propose_forward_shortlist(const __grid_constant__ Ranking r, const Histogram* histograms,
                               unsigned wanted) {
   ROIOPS_SHARED(CutSearch, search);
-  const Stretch<S> stretch(r);
-  const unsigned last = r.level_size(stretch.level) <= wanted
+  const Segment<S> segment(r);
+  const unsigned last = r.level_size(segment.level) <= wanted
                             ? UINT32_MAX
-                            : find_cut(histograms + stretch.list * kPasses, kPasses, wanted, search).digits;
-  shortlist(r, stretch, [&](S score) { return leading_digits(score, kPasses) <= last; });
+                            : find_cut(histograms + segment.list * kPasses, kPasses, wanted, search).digits;
+  shortlist(r, segment, [&](S score) { return leading_digits(score, kPasses) <= last; });
 }
 
-// A thread for each candidate. Its place in the image's order is the number of better ones in all levels.
+// A thread takes each candidate. Its place in the image's order is the number of better ones in all levels.
 template <class W, class S>
 __global__ void __launch_bounds__(kThreads, 2)
     propose_forward_decode(const __grid_constant__ Propose p, const __grid_constant__ Scratch scratch) {
@@ -205,13 +206,13 @@ void propose(const Propose& p, const Queue& queue) {
   with_work_type(p.score_dtype, [&](auto score_zero) {
     using S = decltype(score_zero);
     if (s.selects) {
-      const int64_t blocks = p.images * stretches_per_image(r);
+      const int64_t blocks = p.images * segments_per_image(r);
       const auto wanted = static_cast<unsigned>(p.pre_nms);
       clear(s.zeroed, stream);
       for (int pass = 0; pass < kPasses; ++pass) {
-        launch(propose_forward_count<S>, blocks, kStretchThreads, stream, r, s.histograms, wanted, pass);
+        launch(propose_forward_count<S>, blocks, kSegmentThreads, stream, r, s.histograms, wanted, pass);
       }
-      launch(propose_forward_shortlist<S>, blocks, kStretchThreads, stream, r, s.histograms, wanted);
+      launch(propose_forward_shortlist<S>, blocks, kSegmentThreads, stream, r, s.histograms, wanted);
     }
     sort_lists(r, s.selects ? Zeroed{} : s.zeroed, stream);
     with_work_type(p.box_dtype, [&](auto box_zero) {
@@ -221,7 +222,7 @@ void propose(const Propose& p, const Queue& queue) {
       const int64_t* classes = p.level_count > 1 ? s.levels : nullptr;
       const Nms problem{p.box_dtype,  p.score_dtype,   s.boxes, nullptr,      classes, p.images,
                         p.candidates, p.iou_threshold, NAN,     most_kept(p), s.keep,  p.out_counts};
-      suppress(problem, {nullptr, 0, nullptr, s.large_enough}, s.boards, s.overlaps, stream);
+      suppress(problem, {nullptr, 0, nullptr, s.large_enough}, s.states, s.overlaps, stream);
       launch(propose_forward_gather<W, S>, ceil_div<int64_t>(p.images * p.post_nms, kThreads), kThreads,
              stream, p, s);
     });

@@ -1,7 +1,8 @@
 // A merge sort in which each item finds its own place by counting the items before it: first in its tile of
 // 256, then in 16 sorted runs at a time. That takes more comparisons than a sort needs, but no thread waits
-// for another, and 4,096 items take two launches and a million four. The host launches for the longest that a
-// list could be, and a list that is already sorted sits out the remaining merges.
+// for another. Each 16-fold growth in size adds one launch, so 4,096 items take two and a million take four.
+// The host launches for the longest that a list could be, and a list that is already sorted skips the
+// remaining merges.
 #include "cuda/nms/ranking.cuh"
 
 namespace roiops::cuda {
@@ -34,7 +35,7 @@ struct List {
     step = blocks_per_list * blockDim.x;
   }
 
-  // The two arrays take turns so that the last merge ends in `items`.
+  // The two arrays alternate so that the last merge ends in `items`.
   __device__ __forceinline__ Ranked<S>* with_merges_left(int merges) const {
     return static_cast<Ranked<S>*>(merges % 2 ? r.spare : r.items) + offset;
   }

@@ -1,8 +1,9 @@
-// Putting candidates in the order in which NMS visits them. Only the device knows how many have passed a
-// threshold, so a library's sort would have to take them all.
+// Sorts candidates by falling score. Only the device knows how many have passed a threshold, so a library's
+// sort would have to take them all.
 #pragma once
 
 #include "common/nms/nms.h"
+#include "cuda/idioms.cuh"
 #include "cuda/scratch.cuh"
 #include "cuda/unrolled.cuh"
 
@@ -39,7 +40,7 @@ struct alignas(16) Ranked<double> {
   }
 };
 
-// A list to sort for each image and level. It lies in `items` where its level lies in `scores`.
+// There is a list to sort for each image and level. It lies in `items` where its level lies in `scores`.
 struct Ranking {
   DType dtype;
   const void* scores;  // [images, count]
@@ -105,68 +106,58 @@ __device__ __forceinline__ unsigned count_before(Ranked<S> item, const Ranked<S>
   return count;
 }
 
-// Kernels that read all the scores give each block a stretch of one level.
-constexpr int kStretchThreads = 256, kScoresPerThread = 8;
-constexpr unsigned kStretch = kStretchThreads * kScoresPerThread;
+// Kernels that read all the scores give each block a segment of one level.
+constexpr int kSegmentThreads = 256, kScoresPerThread = 8;
+constexpr unsigned kSegment = kSegmentThreads * kScoresPerThread;
 
-ROIOPS_INLINE unsigned stretches_per_image(const Ranking& r) {
-  unsigned stretches = 0;
-  for (int level = 0; level < r.level_count; ++level) stretches += ceil_div(r.level_size(level), kStretch);
-  return stretches;
+ROIOPS_INLINE unsigned segments_per_image(const Ranking& r) {
+  unsigned segments = 0;
+  for (int level = 0; level < r.level_count; ++level) segments += ceil_div(r.level_size(level), kSegment);
+  return segments;
 }
 
 template <class S>
-struct Stretch {
+struct Segment {
   int64_t image, list;
   int level = 0;
   unsigned first, end;  // this thread's first index, and the level's end
   S scores[kScoresPerThread];
 
-  __device__ __forceinline__ explicit Stretch(const Ranking& r) {
-    const unsigned stretches = stretches_per_image(r);
-    unsigned place = blockIdx.x % stretches;
-    while (place >= ceil_div(r.level_size(level), kStretch))
-      place -= ceil_div(r.level_size(level++), kStretch);
-    image = blockIdx.x / stretches;
+  __device__ __forceinline__ explicit Segment(const Ranking& r) {
+    const unsigned segments = segments_per_image(r);
+    unsigned place = blockIdx.x % segments;
+    while (place >= ceil_div(r.level_size(level), kSegment))
+      place -= ceil_div(r.level_size(level++), kSegment);
+    image = blockIdx.x / segments;
     list = image * r.level_count + level;
-    first = r.bounds[level] + place * kStretch + threadIdx.x;
+    first = r.bounds[level] + place * kSegment + threadIdx.x;
     end = r.bounds[level + 1];
     const S* all = static_cast<const S*>(r.scores) + image * r.count;
 #pragma unroll
     for (int k = 0; k < kScoresPerThread; ++k) scores[k] = has(k) ? all[index(k)] : 0;
   }
 
-  __device__ __forceinline__ unsigned index(int k) const { return first + k * kStretchThreads; }
+  __device__ __forceinline__ unsigned index(int k) const { return first + k * kSegmentThreads; }
   __device__ __forceinline__ bool has(int k) const { return index(k) < end; }
 };
 
-// The sum over this lane and the lower ones.
-__device__ __forceinline__ unsigned running_sum(unsigned value) {
-#pragma unroll
-  for (unsigned step = 1; step < kWarp; step *= 2) {
-    const unsigned lower = __shfl_up_sync(kAllLanes, value, step);
-    if (threadIdx.x % kWarp >= step) value += lower;
-  }
-  return value;
-}
-
 // Appends the scores that pass to their list, with one atomic for each warp that has any.
-template <class AnyStretch, class Passes>
-__device__ __forceinline__ void shortlist(const Ranking& r, const AnyStretch& stretch, Passes passes) {
-  using S = std::decay_t<decltype(stretch.scores[0])>;
+template <class AnySegment, class Passes>
+__device__ __forceinline__ void shortlist(const Ranking& r, const AnySegment& segment, Passes passes) {
+  using S = std::decay_t<decltype(segment.scores[0])>;
   unsigned passed = 0;
 #pragma unroll
-  for (int k = 0; k < kScoresPerThread; ++k) passed |= (stretch.has(k) && passes(stretch.scores[k])) << k;
+  for (int k = 0; k < kScoresPerThread; ++k) passed |= (segment.has(k) && passes(segment.scores[k])) << k;
   if (!__any_sync(kAllLanes, passed)) return;
-  const unsigned sum = running_sum(__popc(passed));
+  const unsigned sum = warp_inclusive_sum(__popc(passed));
   unsigned start = 0;
-  if (threadIdx.x % kWarp == kWarp - 1) start = atomicAdd(r.sizes + stretch.list, sum);
+  if (threadIdx.x % kWarp == kWarp - 1) start = atomicAdd(r.sizes + segment.list, sum);
   start = __shfl_sync(kAllLanes, start, kWarp - 1) + sum - __popc(passed);
   Ranked<S>* out =
-      static_cast<Ranked<S>*>(r.items) + stretch.image * r.count + r.bounds[stretch.level] + start;
+      static_cast<Ranked<S>*>(r.items) + segment.image * r.count + r.bounds[segment.level] + start;
 #pragma unroll
   for (int k = 0; k < kScoresPerThread; ++k) {
-    if (passed >> k & 1) *out++ = Ranked<S>::of(stretch.scores[k], stretch.index(k));
+    if (passed >> k & 1) *out++ = Ranked<S>::of(segment.scores[k], segment.index(k));
   }
 }
 

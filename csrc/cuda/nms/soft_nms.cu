@@ -1,14 +1,16 @@
-// Taking boxes is sequential, but only within a clump: boxes joined by a chain of decays. One kernel finds
-// the clumps, and in the next each block takes the boxes of some of them. The order taken is that of the
-// final scores, so a sort merges the blocks' results. A short call is one block that writes the output
-// itself.
+// Soft-NMS is sequential, but only within a connected component of the graph that joins two boxes if one
+// would decay the other. A union-find over all pairs finds the components. Each block is then assigned some
+// of them, and selects their boxes one by one, so one large component is the work of one block. Boxes are
+// selected in the order of their final scores, so a sort merges the blocks' results. A short call is one
+// block that writes the output itself.
 #include "common/nms/soft_nms.h"
 #include "cuda/nms/ranking.cuh"
+#include "cuda/tuning.cuh"
 
 namespace roiops::cuda {
 namespace {
 
-constexpr int kTile = 128, kTakers = 512, kTakerWarps = kTakers / kWarp;
+constexpr int kTile = 128, kSelectThreads = 512, kSelectWarps = kSelectThreads / kWarp;
 constexpr int64_t kMostBlocks = 1 << 16;
 
 template <class W>
@@ -26,8 +28,8 @@ struct Candidate {
   }
 };
 
-// A forest in which every link leads to a higher index, so that 0 stands for none.
-struct Clumps {
+// A union-find forest in which every link leads to a higher index, so that 0 stands for none.
+struct Components {
   int32_t* links;  // null if all boxes go to one block
 
   // Shortens the path on the way, since boxes in a row would make it as long as the row.
@@ -60,14 +62,14 @@ struct Tile {
 // A block compares two tiles of boxes at a time, the second from the half of them that follows the first.
 template <class W>
 __global__ void __launch_bounds__(kTile, 4)
-    soft_nms_forward_link(const __grid_constant__ SoftNms p, Clumps clumps) {
+    soft_nms_forward_components(const __grid_constant__ SoftNms p, Components components) {
   ROIOPS_SHARED(Tile<W>, tile);
   const Decay<W> decay = Decay<W>::of(p);
   const auto load = [&](int64_t number) {
     const int64_t index = number * kTile + threadIdx.x;
     Candidate<W> box = Candidate<W>::at(p, lesser(index, p.count - 1));
     if (index >= p.count || !decay.may_be_taken(box.score)) box.corners = {};
-    box.index = clumps.root(box.index);
+    box.index = components.root(box.index);
     return box;
   };
   const int64_t tiles = ceil_div<int64_t>(p.count, kTile), partners = tiles / 2 + 1;
@@ -85,7 +87,7 @@ __global__ void __launch_bounds__(kTile, 4)
         const Candidate<W>& other = tile.boxes[word + __ffs(touching) - 1];
         if (other.index != mine.index && other.class_id == mine.class_id &&
             iou(mine.box(), other.box()) > decay.iou_threshold) {
-          mine.index = clumps.join(mine.index, other.index);
+          mine.index = components.join(mine.index, other.index);
         }
       }
     }
@@ -93,19 +95,19 @@ __global__ void __launch_bounds__(kTile, 4)
   }
 }
 
-// Deals the clumps to the blocks that will take them.
+// Assigns each component to a block of the next kernel.
 template <class W>
-__global__ void soft_nms_forward_deal(const __grid_constant__ SoftNms p, Clumps clumps, unsigned blocks,
-                                      uint32_t* owners) {
+__global__ void soft_nms_forward_assign(const __grid_constant__ SoftNms p, Components components,
+                                        unsigned blocks, uint32_t* owners) {
   const int64_t i = flat_thread();
   if (i >= p.count) return;
   const bool enters = Decay<W>::of(p).may_be_taken(static_cast<const W*>(p.scores)[i]);
-  owners[i] = enters ? uint64_t{clumps.root(i) * 0x9e3779b1u} * blocks >> 32 : blocks;
+  owners[i] = enters ? uint64_t{components.root(i) * 0x9e3779b1u} * blocks >> 32 : blocks;
 }
 
 template <class W>
-struct Podium {
-  Candidate<W> best[2][kTakerWarps];  // of each warp. Steps use the two in turn, which saves a barrier.
+struct SelectShared {
+  Candidate<W> best[2][kSelectWarps];  // of each warp. Steps use the two in turn, which saves a barrier.
   unsigned size, filled, start;
 };
 
@@ -132,72 +134,73 @@ __device__ __forceinline__ int32_t best_index(W score, int32_t index) {
   return index;
 }
 
-// Each thread owns every kTakers-th candidate of the block, and keeps those that may still be taken in front.
+// Each thread owns every kSelectThreads-th candidate of the block, and keeps those that may still be taken in
+// front.
 template <class W>
-__global__ void __launch_bounds__(kTakers, 1)
-    soft_nms_forward_take(const __grid_constant__ SoftNms p, Shares shares,
-                          const __grid_constant__ Ranking r) {
-  ROIOPS_SHARED(Podium<W>, podium);
+__global__ void __launch_bounds__(kSelectThreads, 1)
+    soft_nms_forward_select(const __grid_constant__ SoftNms p, Shares shares,
+                            const __grid_constant__ Ranking r) {
+  ROIOPS_SHARED(SelectShared<W>, shared);
   const Decay<W> decay = Decay<W>::of(p);
   const auto each_own = [&](auto body) {
-    for (int64_t i = threadIdx.x; i < p.count; i += kTakers) {
+    for (int64_t i = threadIdx.x; i < p.count; i += kSelectThreads) {
       if (shares.owners ? shares.owners[i] == blockIdx.x
                         : decay.may_be_taken(static_cast<const W*>(p.scores)[i]))
         body(i);
     }
   };
-  if (threadIdx.x == 0) podium.size = podium.filled = podium.start = 0;
+  if (threadIdx.x == 0) shared.size = shared.filled = shared.start = 0;
   __syncthreads();
   if (shares.owners) {
-    each_own([&](int32_t) { atomicAdd(&podium.size, 1u); });
+    each_own([&](int32_t) { atomicAdd(&shared.size, 1u); });
     __syncthreads();
-    if (threadIdx.x == 0) podium.start = atomicAdd(shares.used, podium.size);
+    if (threadIdx.x == 0) shared.start = atomicAdd(shares.used, shared.size);
     __syncthreads();
   }
-  Candidate<W>* all = static_cast<Candidate<W>*>(shares.candidates) + podium.start;
-  each_own([&](int32_t i) { all[atomicAdd(&podium.filled, 1u)] = Candidate<W>::at(p, i); });
+  Candidate<W>* all = static_cast<Candidate<W>*>(shares.candidates) + shared.start;
+  each_own([&](int32_t i) { all[atomicAdd(&shared.filled, 1u)] = Candidate<W>::at(p, i); });
   __syncthreads();
 
-  const Candidate<W> nobody{{}, decay.score_threshold, -1, 0};  // beats all that are not above the threshold
-  Candidate<W> taken = nobody;
-  unsigned end = podium.filled;
+  const Candidate<W> none{{}, decay.score_threshold, -1, 0};  // beats all that are not above the threshold
+  Candidate<W> taken = none;
+  unsigned end = shared.filled;
   int64_t kept = 0;
   for (; kept < p.max_output; ++kept) {
-    Candidate<W> best = nobody;
+    Candidate<W> best = none;
     unsigned to = threadIdx.x;
-    for (unsigned from = to; from < end; from += kTakers) {
+    for (unsigned from = to; from < end; from += kSelectThreads) {
       Candidate<W> box = all[from];
       const bool decays = box.class_id == taken.class_id && intersection(box.box(), taken.box()) > 0;
       if (decays) box.score *= decay.factor(iou(box.box(), taken.box()));
       if (box.index == taken.index || !decay.may_be_taken(box.score)) continue;
       if (decays || to != from) all[to] = box;
-      to += kTakers;
+      to += kSelectThreads;
       if (beats(box.score, box.index, best.score, best.index)) best = box;
     }
     end = to;
-    Candidate<W>* bests = podium.best[kept % 2];
+    Candidate<W>* bests = shared.best[kept % 2];
     const unsigned winners =
         __ballot_sync(kAllLanes, best_index<kWarp>(best.score, best.index) == best.index);
     if (threadIdx.x % kWarp + 1 == unsigned(__ffs(winners))) bests[threadIdx.x / kWarp] = best;
     __syncthreads();
-    const Candidate<W>& entry = bests[threadIdx.x % kTakerWarps];
+    const Candidate<W>& entry = bests[threadIdx.x % kSelectWarps];
     taken = bests[__ffs(__ballot_sync(kAllLanes,
-                                      best_index<kTakerWarps>(entry.score, entry.index) == entry.index)) -
+                                      best_index<kSelectWarps>(entry.score, entry.index) == entry.index)) -
                   1];
     if (taken.index < 0) break;
     if (threadIdx.x > 0) continue;
     if (shares.owners) {
-      static_cast<Ranked<W>*>(r.spare)[podium.start + kept] = Ranked<W>::of(taken.score, taken.index);
+      static_cast<Ranked<W>*>(r.spare)[shared.start + kept] = Ranked<W>::of(taken.score, taken.index);
       static_cast<W*>(const_cast<void*>(r.scores))[taken.index] = taken.score;
     } else {
       p.keep[kept] = taken.index, static_cast<W*>(p.new_scores)[kept] = taken.score;
     }
   }
   if (threadIdx.x == 0)
-    shares.owners ? void(podium.filled = atomicAdd(r.sizes, unsigned(kept))) : void(*p.kept = kept);
+    shares.owners ? void(shared.filled = atomicAdd(r.sizes, unsigned(kept))) : void(*p.kept = kept);
   __syncthreads();
-  for (int64_t i = threadIdx.x; shares.owners && i < kept; i += kTakers)
-    static_cast<Ranked<W>*>(r.items)[podium.filled + i] = static_cast<Ranked<W>*>(r.spare)[podium.start + i];
+  for (int64_t i = threadIdx.x; shares.owners && i < kept; i += kSelectThreads)
+    static_cast<Ranked<W>*>(r.items)[shared.filled + i] = static_cast<Ranked<W>*>(r.spare)[shared.start + i];
 }
 
 template <class W>
@@ -210,16 +213,16 @@ __global__ void soft_nms_forward_write(const __grid_constant__ SoftNms p, const 
 }
 
 template <class W>
-void in_clumps(const SoftNms& p, const Queue& queue) {
+void by_components(const SoftNms& p, const Queue& queue) {
   Ranking r{p.dtype, nullptr, 1, p.count, 1, {0, static_cast<unsigned>(p.count)}, {}, {}, {}};
-  Clumps clumps;
+  Components components;
   Shares shares;
   Zeroed zeroed;
   uint32_t* owners;
   const auto lay_out = [&](void* memory) {
     Arena arena(memory);
     r.sizes = arena.take<unsigned>(1), shares.used = arena.take<unsigned>(1);
-    clumps.links = arena.take<int32_t>(p.count);
+    components.links = arena.take<int32_t>(p.count);
     zeroed = arena.all_so_far();
     shares.owners = owners = arena.take<uint32_t>(p.count);
     shares.candidates = arena.take<Candidate<W>>(p.count);
@@ -232,18 +235,21 @@ void in_clumps(const SoftNms& p, const Queue& queue) {
   const auto blocks = static_cast<unsigned>(
       lesser<int64_t>(ceil_div<int64_t>(p.count, 16), 2 * device_attribute(cudaDevAttrMultiProcessorCount)));
   clear(zeroed, queue);
-  launch(soft_nms_forward_link<W>, lesser(tiles * (tiles / 2 + 1), kMostBlocks), kTile, queue, p, clumps);
-  launch(soft_nms_forward_deal<W>, tiles, kTile, queue, p, clumps, blocks, owners);
-  launch(soft_nms_forward_take<W>, blocks, kTakers, queue, p, shares, r);
+  launch(soft_nms_forward_components<W>, lesser(tiles * (tiles / 2 + 1), kMostBlocks), kTile, queue, p,
+         components);
+  launch(soft_nms_forward_assign<W>, tiles, kTile, queue, p, components, blocks, owners);
+  launch(soft_nms_forward_select<W>, blocks, kSelectThreads, queue, p, shares, r);
   sort_lists(r, {}, queue);
   launch(soft_nms_forward_write<W>, ceil_div<int64_t>(p.max_output, kTile), kTile, queue, p, r);
 }
 
-// One block goes through the boxes once for each output, and finding the clumps compares every pair.
-bool clumps_pay(const SoftNms& p) {
-  const int64_t rounds = ceil_div<int64_t>(p.count, kTakers);
-  return p.max_output * rounds > 32 &&
-         p.max_output * device_attribute(cudaDevAttrMultiProcessorCount) > 24 * rounds;
+// A single block goes through the boxes once for each output, whereas finding the components compares every
+// pair.
+bool components_are_faster(const SoftNms& p) {
+  const int64_t rounds = ceil_div<int64_t>(p.count, kSelectThreads);
+  return p.max_output * rounds > tuning::kSoftNmsOneBlockMaxSteps &&
+         p.max_output * device_attribute(cudaDevAttrMultiProcessorCount) >
+             tuning::kSoftNmsComponentCost * rounds;
 }
 
 }  // namespace
@@ -251,10 +257,10 @@ bool clumps_pay(const SoftNms& p) {
 void soft_nms(const SoftNms& p, const Queue& queue) {
   with_work_type(p.dtype, [&](auto zero) {
     using W = decltype(zero);
-    // Scores that rise are not taken in their final order.
-    if (clumps_pay(p) && !Decay<W>::of(p).scores_may_rise()) return in_clumps<W>(p, queue);
+    // Scores that rise are not selected in their final order.
+    if (components_are_faster(p) && !Decay<W>::of(p).scores_may_rise()) return by_components<W>(p, queue);
     const Shares shares{nullptr, nullptr, queue.allocate(p.count * sizeof(Candidate<W>))};
-    launch(soft_nms_forward_take<W>, 1, kTakers, queue, p, shares, Ranking{});
+    launch(soft_nms_forward_select<W>, 1, kSelectThreads, queue, p, shares, Ranking{});
   });
 }
 

@@ -1,7 +1,7 @@
-// Exact greedy NMS in one launch. Candidates go in chunks of 1024, by falling score. Many blocks compare a
-// chunk with itself and with the boxes kept so far, and then one block decides it. The next chunk is compared
-// meanwhile, with all but the boxes that this one will keep. So scratch memory is two chunks' worth, and the
-// work ends with the chunk that fills the output.
+// Exact greedy NMS in one launch, by the tests in suppress_rules.cuh. The sorted candidates go in chunks of
+// 1024. Many blocks compare a chunk with itself and with the boxes kept so far, and then one block decides
+// it. The next chunk is compared meanwhile, with all but the boxes that this one will keep. So scratch memory
+// is two chunks' worth, and the work ends with the chunk that fills the output.
 //
 // An image's tasks are numbered: chunk 0's comparisons, its decision, chunk 1's comparisons, and so on.
 // Blocks take numbers from a counter, and a task waits only for lower ones. Those are held by blocks that are
@@ -19,7 +19,7 @@ namespace {
 constexpr int kGroup = kStaged, kGroupWords = kGroup / kWarp, kGroups = 4, kChunk = kGroups * kGroup;
 constexpr int kChunkTasks = 128;
 constexpr int kFinished = INT32_MAX;  // in place of the number of chunks decided
-static_assert(sizeof(Board::dropped) * 8 == kChunk && kGroupWords == 8);
+static_assert(sizeof(ImageState::dropped) * 8 == kChunk && kGroupWords == 8);
 
 ROIOPS_INLINE int groups_in_chunk(int64_t count) {
   return ceil_div(static_cast<int>(lesser<int64_t>(count, kChunk)), kGroup);
@@ -38,8 +38,8 @@ __device__ __forceinline__ int sum_of(Term term) {
 
 template <class Rule>
 struct Plan {
-  Visits visits;
-  Board* boards;
+  Ordering ordering;
+  ImageState* states;
   uint32_t* overlaps;
   int64_t overlap_words;
   int share_bits;  // 2^this tasks divide one group's comparisons among them
@@ -67,7 +67,7 @@ struct Worker {
   int64_t image;
   unsigned count;
 
-  __device__ __forceinline__ Board& board() const { return plan.boards[image]; }
+  __device__ __forceinline__ ImageState& state() const { return plan.states[image]; }
   __device__ __forceinline__ int64_t* keep() const { return p.keep + image * p.max_output; }
   __device__ __forceinline__ int tasks_per_chunk() const { return groups_in_chunk(count) << plan.share_bits; }
 
@@ -79,11 +79,11 @@ struct Worker {
            words_before(group) + threadIdx.x;
   }
 
-  // The box that is visited in this place, or -1 past the last.
+  // Returns the index of the box at this place in the order, or -1 past the last.
   __device__ __forceinline__ int candidate(unsigned place) const {
     if (place >= count) return -1;
-    if (!plan.visits.order) return place;
-    return static_cast<int>(plan.visits.order[(image * p.count + place) * plan.visits.order_step] &
+    if (!plan.ordering.order) return place;
+    return static_cast<int>(plan.ordering.order[(image * p.count + place) * plan.ordering.order_step] &
                             INT32_MAX);
   }
 
@@ -115,13 +115,13 @@ struct Worker {
   }
 
   __device__ __forceinline__ unsigned take_ticket() const {
-    return static_cast<unsigned>(from_one_thread([&] { return atomicAdd(&board().tickets, 1u); }));
+    return static_cast<unsigned>(from_one_thread([&] { return atomicAdd(&state().tickets, 1u); }));
   }
 
   // Waits for that many chunks to be decided and tasks to be done, or for the image to be finished.
   __device__ __forceinline__ Progress wait_for(int decided, unsigned compared = 0) const {
     const uint64_t progress = from_one_thread([&] {
-      const volatile Board& live = board();
+      const volatile ImageState& live = state();
       uint64_t seen = 0;
       while (static_cast<int>(seen >> 32) < decided) seen = live.progress;
       while (compared && seen >> 32 != kFinished && live.compared < compared) continue;
@@ -178,11 +178,11 @@ struct Worker {
       if (progress.decided == kFinished) return false;
     }
     const uint32_t bits = __ballot_sync(kAllLanes, dropped);
-    if (lane == 0 && bits) atomicOr(board().dropped + own_word, bits);
+    if (lane == 0 && bits) atomicOr(state().dropped + own_word, bits);
     __syncthreads();
     if (threadIdx.x == 0) {
       __threadfence();
-      atomicAdd(&board().compared, 1u);
+      atomicAdd(&state().compared, 1u);
     }
     return true;
   }
@@ -196,25 +196,26 @@ struct Worker {
     return words;
   }
 
-  // The candidates of a group that are kept. The greedy result is the one set in which a candidate is kept
-  // exactly when no earlier member overlaps it, so guess until nothing changes. Each round of the block
-  // settles at least one more warp, and each round of a warp one more lane, but real boxes need only a few.
-  __device__ __forceinline__ Words settle(const Words& row, bool alive, int& turn) const {
+  // Returns the candidates of a group that are kept. The greedy result is the one set in which a candidate is
+  // kept exactly when no earlier member overlaps it, so this iterates to that fixed point. Each round of the
+  // block settles at least one more warp, and each round of a warp one more lane, but real boxes need only a
+  // few.
+  __device__ __forceinline__ Words settle(const Words& row, bool alive, int& buffer) const {
     constexpr int kLast = kGroupWords - 1;
     Words guess{};
-    uint32_t own = __ballot_sync(kAllLanes, alive), rivals = 0;
+    uint32_t own = __ballot_sync(kAllLanes, alive), neighbours = 0;
     for (;;) {
-      const bool open = alive && !rivals;
+      const bool open = alive && !neighbours;
       for (uint32_t before = ~own; own != before;) {
         before = own;
         own = __ballot_sync(kAllLanes, open && !(row.at[kLast] & before));
       }
-      turn ^= 1;  // two arrays, so that a round needs one barrier
-      if (threadIdx.x % kWarp == 0) shared.guesses[turn].at[threadIdx.x / kWarp] = own;
+      buffer ^= 1;  // two arrays, so that a round needs one barrier
+      if (threadIdx.x % kWarp == 0) shared.guesses[buffer].at[threadIdx.x / kWarp] = own;
       __syncthreads();
-      const Words next = shared.guesses[turn];
+      const Words next = shared.guesses[buffer];
       const uint32_t changes = any_of([&](int w) { return w < kLast ? next.at[w] ^ guess.at[w] : 0; });
-      rivals = any_of([&](int w) { return w < kLast ? next.at[w] & row.at[w] : 0; });
+      neighbours = any_of([&](int w) { return w < kLast ? next.at[w] & row.at[w] : 0; });
       if (!changes) return next;  // no warp depends on the last
       guess = next;
     }
@@ -230,17 +231,18 @@ struct Worker {
     for (int g = 0; g < kGroups; ++g) indices[g] = candidate(begin + g * kGroup + threadIdx.x);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
-      out[g] = indices[g] < 0 || (plan.visits.present && !plan.visits.present[image * p.count + indices[g]]);
+      out[g] =
+          indices[g] < 0 || (plan.ordering.present && !plan.ordering.present[image * p.count + indices[g]]);
     }
     const uint32_t* rows = overlaps(chunk, 0);
     const Progress progress = wait_for(chunk, (chunk + 1) * tasks_per_chunk());
     if (progress.decided == kFinished) return false;
     Words row = fetch(rows, 0, 0, !out[0]);
     uint32_t dropped[kGroups];
-    each<kGroups>([&](int g) { dropped[g] = __ldcg(board().dropped + g * kGroupWords + warp); });
+    each<kGroups>([&](int g) { dropped[g] = __ldcg(state().dropped + g * kGroupWords + warp); });
 
     const int most = static_cast<int>(lesser<int64_t>(p.max_output, count));
-    int kept = progress.kept, turn = 0;
+    int kept = progress.kept, buffer = 0;
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       if (g && (kept >= most || begin + g * kGroup >= count)) break;
@@ -249,8 +251,8 @@ struct Worker {
 #pragma unroll
       for (int h = g + 1; h < kGroups; ++h) later[h] = fetch(rows, h, g, indices[h] >= 0);
       if (g + 1 < kGroups) next_row = fetch(rows, g + 1, g + 1, indices[g + 1] >= 0);
-      const Words winners = settle(row, !(out[g] | (dropped[g] >> lane & 1)), turn);
-      const uint32_t of_warp = shared.guesses[turn].at[warp];
+      const Words winners = settle(row, !(out[g] | (dropped[g] >> lane & 1)), buffer);
+      const uint32_t of_warp = shared.guesses[buffer].at[warp];
       int counts[kGroupWords];
       each<kGroupWords>([&](int w) { counts[w] = __popc(winners.at[w]); });
       const int place = kept + __popc(of_warp & ((1u << lane) - 1)) +
@@ -265,12 +267,12 @@ struct Worker {
     }
 
     const bool finished = kept >= most || begin + kChunk >= count;
-    if (warp == 0) board().dropped[lane] = 0;
+    if (warp == 0) state().dropped[lane] = 0;
     __syncthreads();
     if (threadIdx.x == 0) {
       if (finished) p.kept[image] = lesser(kept, most);
       __threadfence();
-      volatile Board& live = board();
+      volatile ImageState& live = state();
       live.progress = static_cast<uint64_t>(finished ? kFinished : chunk + 1) << 32 | kept;
     }
     return !finished;
@@ -282,7 +284,7 @@ __global__ void __launch_bounds__(kGroup, 2)
     nms_forward_suppress(const __grid_constant__ Nms p, const __grid_constant__ Plan<Rule> plan) {
   ROIOPS_SHARED(Shared<Rule>, shared);
   const unsigned image = blockIdx.x % static_cast<unsigned>(p.images);
-  const unsigned count = plan.visits.sizes ? plan.visits.sizes[image] : static_cast<unsigned>(p.count);
+  const unsigned count = plan.ordering.sizes ? plan.ordering.sizes[image] : static_cast<unsigned>(p.count);
   const Worker<Rule> worker{p, plan, shared, image, count};
   for (bool more = true; more;) {
     const unsigned ticket = worker.take_ticket(), tasks = worker.tasks_per_chunk();
@@ -306,14 +308,14 @@ int share_bits_for(const Nms& p) {
 }
 
 template <template <class> class Rule, class Settings>
-void suppress_by(const Settings& settings, const Nms& p, const Visits& visits, Board* boards,
+void suppress_by(const Settings& settings, const Nms& p, const Ordering& ordering, ImageState* states,
                  uint32_t* overlaps, Stream stream) {
   const int share_bits = share_bits_for(p);
   const int64_t blocks_per_image =
       (p.count > kChunk ? 2 : 1) * ((groups_in_chunk(p.count) << share_bits) + 1);
   with_work_type(p.box_dtype, [&](auto zero) {
     using R = Rule<decltype(zero)>;
-    const Plan<R> plan{visits, boards, overlaps, overlap_words(p.count), share_bits, R::of(settings)};
+    const Plan<R> plan{ordering, states, overlaps, overlap_words(p.count), share_bits, R::of(settings)};
     launch(nms_forward_suppress<R>, p.images * blocks_per_image, kGroup, stream, p, plan);
   });
 }
@@ -324,17 +326,18 @@ int64_t overlap_words(int64_t count) {
   return (count > kChunk ? 2 : 1) * words_before(groups_in_chunk(count));
 }
 
-void suppress(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream) {
-  suppress_by<UprightRule>(p.iou_threshold, p, visits, boards, overlaps, stream);
+void suppress(const Nms& p, const Ordering& ordering, ImageState* states, uint32_t* overlaps, Stream stream) {
+  suppress_by<UprightRule>(p.iou_threshold, p, ordering, states, overlaps, stream);
 }
 
-void suppress_rotated(const Nms& p, const Visits& visits, Board* boards, uint32_t* overlaps, Stream stream) {
-  suppress_by<RotatedRule>(p.iou_threshold, p, visits, boards, overlaps, stream);
+void suppress_rotated(const Nms& p, const Ordering& ordering, ImageState* states, uint32_t* overlaps,
+                      Stream stream) {
+  suppress_by<RotatedRule>(p.iou_threshold, p, ordering, states, overlaps, stream);
 }
 
-void suppress_pairs(const Nms& p, const SelectDetections& source, const Visits& visits, Board* boards,
-                    uint32_t* overlaps, Stream stream) {
-  suppress_by<PairRule>(source, p, visits, boards, overlaps, stream);
+void suppress_pairs(const Nms& p, const SelectDetections& source, const Ordering& ordering,
+                    ImageState* states, uint32_t* overlaps, Stream stream) {
+  suppress_by<PairRule>(source, p, ordering, states, overlaps, stream);
 }
 
 }  // namespace roiops::cuda

@@ -126,7 +126,7 @@ struct UprightRule {
   }
 };
 
-// For `select_detections`. A candidate is a pair, whose column is its label.
+// The rule of `select_detections`. A candidate is a pair, whose column is its label.
 template <class W>
 struct PairRule : UprightRule<W> {
   SelectDetections source;
@@ -140,7 +140,7 @@ struct PairRule : UprightRule<W> {
 
   __device__ __forceinline__ auto entry(const Nms&, int64_t image, int index) const {
     ScorePair pair{static_cast<uint32_t>(index), 0};
-    pair.column = columns.take(pair.row);
+    pair.column = columns.divmod(pair.row);
     return this->entry_of(box_at(image, pair), pair.column);
   }
 
@@ -160,13 +160,13 @@ struct RotatedRule {
   static RotatedRule of(double threshold) { return {W(threshold)}; }
 
   struct Entry {
-    TurnedBox<W> box;
+    PreparedBox<W> box;
     int64_t label;
   };
 
   struct Staged {
     AlignedBox<W> around[kStaged];
-    TurnedBox<W> boxes[kStaged], own[kStaged];
+    PreparedBox<W> boxes[kStaged], own[kStaged];
     int64_t labels[kStaged];
 
     __device__ __forceinline__ void put(int i, const Entry& entry) {
@@ -180,14 +180,14 @@ struct RotatedRule {
 
   __device__ __forceinline__ Entry entry(const Nms& p, int64_t image, int index) const {
     const int64_t place = image * p.count + index, label = p.classes ? p.classes[place] : 0;
-    return {turned(static_cast<const RotatedBox<W>*>(p.boxes)[place]), label};
+    return {prepare_rotated(static_cast<const RotatedBox<W>*>(p.boxes)[place]), label};
   }
 
   template <bool kOneIsEnough>
   __device__ __forceinline__ uint32_t overlaps_with(const Entry& mine, const Staged& staged, int first,
                                                     int size, uint32_t wanted, bool has_labels) const {
     uint32_t bits =
-        near_ones(bounds(staged.own[thread_afresh()]), staged.around + first, 0, 1, size) & wanted;
+        overlap_mask(bounds(staged.own[reread_thread_index()]), staged.around + first, 0, 1, size) & wanted;
     // Labels have a loop of their own, in which no lane waits for another's overlap.
     for (uint32_t near = has_labels ? bits : 0; near; near &= near - 1) {
       const int k = __ffs(near) - 1;
@@ -195,7 +195,7 @@ struct RotatedRule {
     }
     for (uint32_t doubtful = bits; doubtful; doubtful &= doubtful - 1) {
       const int k = __ffs(doubtful) - 1;
-      if (!(overlap(staged.own[thread_afresh()], staged.boxes[first + k]) > threshold)) {
+      if (!(overlap(staged.own[reread_thread_index()], staged.boxes[first + k]) > threshold)) {
         bits ^= 1u << k;
       } else if (kOneIsEnough) {
         return 1u << k;

@@ -1,8 +1,12 @@
 // What all pooling kernels share. A level's cells must be evenly spaced, less than 4 GB apart.
+//
+// The fast loops have no case for NaN or for weights of 0. A block that finds a NaN does its work again by
+// the exact rule, which never reads a cell of weight 0.
 #pragma once
 
 #include "common/pooling/pooling.h"
 #include "cuda/idioms.cuh"
+#include "cuda/tuning.cuh"
 
 namespace roiops::cuda {
 
@@ -27,7 +31,7 @@ __device__ __forceinline__ auto checked_roi(const Pooling& p, int64_t index) {
 
 template <class T>
 __device__ __forceinline__ uint32_t cell_bytes_of(const Level& level) {
-  return pinned(static_cast<uint32_t>(level.column_stride * sizeof(T)));
+  return in_register(static_cast<uint32_t>(level.column_stride * sizeof(T)));
 }
 
 inline int64_t elements_in(const Pooling& p, const Level& level) {
@@ -35,7 +39,7 @@ inline int64_t elements_in(const Pooling& p, const Level& level) {
 }
 
 // How many bins there are for each cell of the maps.
-inline double crowding(const Pooling& p) {
+inline double bins_per_cell(const Pooling& p) {
   double cells = 0;
   for (int i = 0; i < p.level_count; ++i)
     cells += static_cast<double>(p.levels[i].height) * p.levels[i].width;
@@ -78,7 +82,7 @@ struct Patches {
   }
 
   __device__ __forceinline__ Window bins(const Pooling& p, uint32_t patch) const {
-    const int left = across.take(patch) * columns, top = patch * rows;
+    const int left = across.divmod(patch) * columns, top = patch * rows;
     return {{top, lesser(top + rows, p.bins_y)}, {left, lesser(left + columns, p.bins_x)}};
   }
 };
@@ -101,10 +105,10 @@ struct Linear : OfShape {
   __device__ __forceinline__ NoRecorder recorder(const Pooling&, Element, int) const { return {}; }
 };
 
-// The kernels that give each element of the output a thread. They share no work, and so suit calls with too
-// few channels or bins to fill the other kernels' warps.
+// These are for the kernels that give each element of the output a thread. They share no work, and so suit
+// calls with too few channels, bins or RoIs to fill the other kernels' warps.
 constexpr int kElementThreads = 128;
-// With no number of blocks, which is what 0 means, ptxas spills a float64 kernel to fit one more.
+// 0 sets no minimum number of blocks. Without one, ptxas spills a float64 kernel to fit one more block.
 template <class T>
 constexpr int kElementBlocks = sizeof(T) == 8 ? 1 : 0;
 
@@ -128,9 +132,9 @@ struct Elements {
     uint32_t bin;
     if (count <= INT32_MAX) {
       uint32_t rest = static_cast<uint32_t>(offset);
-      if (Shape::kPositionSensitive) element.roi = rois.take(rest);
-      bin = bins.take(rest);
-      element.channel = Shape::kPositionSensitive ? rest : channels.take(rest);
+      if (Shape::kPositionSensitive) element.roi = rois.divmod(rest);
+      bin = bins.divmod(rest);
+      element.channel = Shape::kPositionSensitive ? rest : channels.divmod(rest);
       if (!Shape::kPositionSensitive) element.roi = rest;
     } else {
       const int64_t plane = offset / bins.value;
@@ -138,7 +142,7 @@ struct Elements {
       element.roi = plane / channels.value;
       element.channel = static_cast<int>(plane - element.roi * channels.value);
     }
-    element.x = columns.take(bin);
+    element.x = columns.divmod(bin);
     element.y = bin;
     return element;
   }

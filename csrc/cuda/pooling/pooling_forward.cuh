@@ -1,6 +1,14 @@
-// The forward pass of any pooling op. A block takes one patch of one RoI's bins for a slab of channels. A
-// pooler puts the results in shared memory, from where stores are contiguous. Blocks go through all RoIs for
-// one slab before the next, so that RoIs find each other's cells in the L2 cache.
+// The forward pass of any pooling op.
+//
+// In pooling_forward_patches a block takes one patch, of up to 7x8 bins of one RoI, for one channel block: a
+// run of consecutive channels. A warp takes one row of the bins. A pooler class puts the results in shared
+// memory, from where the stores are contiguous. Blocks go through all RoIs for one channel block before the
+// next, so that overlapping RoIs find each other's cells in the L2 cache.
+//
+// A channel-last map is read in 16-byte packs. A contiguous one is read in place, with lanes along a row
+// where bins are wide. If it lies under many RoIs, pooling_transpose.cuh first copies it to channel-last.
+// Small calls go to pooling_forward_elements, which gives each pooled value a thread. cuda/tuning.cuh has the
+// sizes.
 //
 // An op supplies its exact rule for one `element`, and a `recorder`.
 #pragma once
@@ -10,7 +18,7 @@
 
 namespace roiops::cuda {
 
-// The exact rule. A RoI that cannot be pooled gives NaN.
+// Pools one element by the exact rule. A RoI that cannot be pooled gives NaN.
 template <class T, class Op>
 __device__ __forceinline__ void pool_element(const Pooling& p, const Op& op, Element element) {
   const auto roi = checked_roi<Op>(p, element.roi);
@@ -37,14 +45,14 @@ void forward_by_elements(const Pooling& p, Op op, Stream stream) {
 
 // 7x7, 14x14 and 28x28 outputs are whole multiples of this, and four such blocks may use 72 registers.
 constexpr int kForwardRows = 7;
-// It is odd, so that channels start in different banks.
+// The pitch is odd, so that channels start in different banks.
 constexpr int kStagedPitch = kForwardRows * kPatchSide + 1;
 
 // A block's work.
 struct Patch {
   int64_t roi;
   Window bins;
-  int channel, count;  // the slab's first, and how many it has
+  int channel, count;  // the channel block's first, and how many it has
   int pitch;           // from one row of staged bins to the next
 };
 
@@ -52,7 +60,7 @@ template <class T, class Pooler>
 struct ForwardShared {
   typename Pooler::Tables tables;
   alignas(16) int redo[3];  // a pooler writes all, and sets any if its results will not do
-  T staged[Pooler::kSlab][kStagedPitch];
+  T staged[Pooler::kChannelsPerBlock][kStagedPitch];
 };
 
 struct ForwardGrid {
@@ -78,7 +86,7 @@ constexpr int kForwardBlocks<float, ChannelLast<float>> = 3;
 template <class T, class Layout>
 struct ByRows {
   using W = Work<T>;
-  static constexpr int kSlab = Layout::kSlab, kBlocks = kForwardBlocks<T, Layout>;
+  static constexpr int kChannelsPerBlock = Layout::kChannelsPerBlock, kBlocks = kForwardBlocks<T, Layout>;
 
   struct Tables {
     TapTable<W> down, across;
@@ -105,7 +113,8 @@ struct ByRows {
     const Level& level = p.levels[tables.level];
     W probe = 0;
 #pragma unroll 1
-    for (int first = 0; first < kSlab && first < patch.count; first += Layout::kLanes * Layout::kChannels) {
+    for (int first = 0; first < kChannelsPerBlock && first < patch.count;
+         first += Layout::kLanes * Layout::kChannels) {
       const int c = first + threadIdx.x % Layout::kLanes * Layout::kChannels;
       const auto recorder =
           op.recorder(p, {patch.roi, patch.channel + c, bins.y.begin + warp, bins.x.begin}, tables.level);
@@ -137,18 +146,19 @@ __global__ void __launch_bounds__(kForwardRows* kWarp, Pooler::kBlocks)
   using Shared = ForwardShared<T, Pooler>;
   ROIOPS_SHARED(Shared, shared);
   uint32_t block = blockIdx.x;
-  const Window bins = grid.patches.bins(p, grid.patches.count.take(block));
-  const int64_t index = grid.rois.take(block);
-  const int channel = block * Pooler::kSlab, count = lesser(Pooler::kSlab, p.channels - channel);
+  const Window bins = grid.patches.bins(p, grid.patches.count.divmod(block));
+  const int64_t index = grid.rois.divmod(block);
+  const int channel = block * Pooler::kChannelsPerBlock,
+            count = lesser(Pooler::kChannelsPerBlock, p.channels - channel);
   Pooler::pool(p, op, {index, bins, channel, count, grid.patches.columns}, shared);
   __syncthreads();
 
   // A thread keeps to one bin, and consecutive threads write consecutive elements.
   constexpr int kAtOnce = kWarp / kPatchSide;
   uint32_t first = threadIdx.x;
-  const uint32_t slot = grid.patch_bins.take(first);
+  const uint32_t slot = grid.patch_bins.divmod(first);
   uint32_t y = slot;
-  const int x = grid.patch_columns.take(y);
+  const int x = grid.patch_columns.divmod(y);
   Element mine{index, channel + static_cast<int>(first), bins.y.begin + static_cast<int>(y),
                bins.x.begin + x};
   if (first >= kAtOnce || mine.y >= bins.y.end || mine.x >= bins.x.end) return;
@@ -159,7 +169,7 @@ __global__ void __launch_bounds__(kForwardRows* kWarp, Pooler::kBlocks)
   }
   T* out = static_cast<T*>(p.pooled) + mine.offset(p);
   const T* staged = &shared.staged[first][slot];
-  const uint32_t channel_bytes = pinned<uint32_t>(p.bins_y * p.bins_x * sizeof(T));
+  const uint32_t channel_bytes = in_register<uint32_t>(p.bins_y * p.bins_x * sizeof(T));
   in_runs(ceil_div<uint32_t>(count + kAtOnce - first, kAtOnce) - 1, [&](int from, auto run) {
     T values[decltype(run)::value];
 #pragma unroll
@@ -175,20 +185,19 @@ void forward_by_patches(const Pooling& p, Op op, Stream stream) {
   const ForwardGrid grid{patches, Divisor::of(p.roi_count), Divisor::of(patches.columns),
                          Divisor::of(patches.rows * patches.columns)};
   launch(pooling_forward_patches<T, Op, Pooler>,
-         p.roi_count * patches.count.value * ceil_div(p.channels, Pooler::kSlab),
+         p.roi_count * patches.count.value * ceil_div(p.channels, Pooler::kChannelsPerBlock),
          greater(patches.rows, 2) * kWarp, stream, p, op, grid);
 }
 
 // `Packs` pools what ChannelLast reads, and `Planes` what Planar does.
 template <class T, class Packs = ByRows<T, ChannelLast<T>>, class Planes = ByRows<T, Planar<T>>, class Op>
 void forward(const Pooling& p, Op op, const Allocate& allocate, Stream stream) {
-  // Patches need channels and bins to share their taps among, and a call that is more than one wave of
-  // threads.
-  if (in_blocks(p.channels >= 12 && p.bins_y * p.bins_x >= 9 &&
-                Elements::of(p).count > int64_t{1024} * device_attribute(cudaDevAttrMultiProcessorCount))) {
+  if (in_blocks(p.channels >= tuning::kPatchMinChannels && p.bins_y * p.bins_x >= tuning::kPatchMinBins &&
+                Elements::of(p).count >
+                    tuning::kPatchMinValuesPerSm * device_attribute(cudaDevAttrMultiProcessorCount))) {
     if (ChannelLast<T>::reads(p)) return forward_by_patches<T, Packs>(p, op, stream);
-    if (crowding(p) >= 2 && p.channels % ChannelLast<T>::kChannels == 0 &&
-        p.channels >= ChannelLast<T>::kSlab / 2) {
+    if (bins_per_cell(p) >= tuning::kTransposeMinBinsPerCell && p.channels % ChannelLast<T>::kChannels == 0 &&
+        p.channels >= ChannelLast<T>::kChannelsPerBlock * tuning::kTransposeMinBlockFill) {
       return forward_by_patches<T, Packs>(channel_last_copy<T>(p, allocate, stream), op, stream);
     }
     if (Planar<T>::reads(p)) return forward_by_patches<T, Planes>(p, op, stream);

@@ -1,8 +1,10 @@
-// A backward pass by tiles for any linear op. A thread owns one cell for a slab of channels, in registers.
-// For each RoI it works out which bins read the cell, and how much, and gathers their gradients. Warps share
-// only the list of RoIs, so none waits for another between visits, and the sums are always deterministic.
+// A tiled backward pass for any linear op, which rotated and position-sensitive pooling use. A block owns
+// 16x16 cells, and a thread one cell for 32 channels (or 24 of one bin), in registers. For each RoI the
+// thread works out which bins read its cell, and how much, and gathers their gradients. Warps share only the
+// list of RoIs, so none waits for another between RoIs. There is no fill and no atomic, so the sums are
+// always deterministic.
 //
-// The op supplies a `Visit`, which `describe` fills in, and `for_each_bin`.
+// The op supplies a `RoiTilePair`, which its `describe` fills in, and `for_each_bin`.
 #pragma once
 
 #include "cuda/pooling/pooling_tiles.cuh"
@@ -17,7 +19,7 @@ constexpr int kGatherThreads = kGatherRows * kGatherColumns, kShortRun = 8;
 // Position-sensitive ops have few channels for each bin, and gain more from a fourth block on a
 // multiprocessor.
 template <class Op>
-constexpr int kGatherSlab = Op::kPositionSensitive ? 24 : 32;
+constexpr int kGatherChannels = Op::kPositionSensitive ? 24 : 32;
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900  // where ps_roi_align would spill with 64 registers
 constexpr int kSensitiveBlocks = 3;
@@ -29,16 +31,16 @@ template <class T, class Op>
 constexpr int kGatherBlocks = sizeof(T) == 8 ? 1 : (Op::kPositionSensitive ? kSensitiveBlocks : 3);
 
 template <class Op>
-struct GatherVisit {
+struct GatherPair {
   alignas(16) Window cells;  // that it may reach
-  const void* first;         // element of the pooled gradient, in the slab
-  typename Op::Visit own;
+  const void* first;         // element of the pooled gradient, in the channel block
+  typename Op::RoiTilePair own;
 };
 
 template <class Op>
 struct GatherShared {
   Tile tile;
-  VisitList<GatherVisit<Op>> list;
+  PairList<GatherPair<Op>> list;
 };
 
 __device__ __forceinline__ bool meets(Window cells, int top, int left, int rows, int columns) {
@@ -46,20 +48,20 @@ __device__ __forceinline__ bool meets(Window cells, int top, int left, int rows,
          (left < cells.x.end);
 }
 
-template <class T, class W, int kSlab>
+template <class T, class W, int kChannelsPerBlock>
 __device__ __forceinline__ void add_bin(const T* grad, uint32_t channel_bytes, int channels, W weight,
-                                        W (&sums)[kSlab]) {
+                                        W (&sums)[kChannelsPerBlock]) {
   constexpr int kRun = 2 * kShortRun;
-  if (kSlab % kRun == 0 && channels == kSlab) {
-    each<kSlab / kRun>([&](int run) {
+  if (kChannelsPerBlock % kRun == 0 && channels == kChannelsPerBlock) {
+    each<kChannelsPerBlock / kRun>([&](int run) {
       T values[kRun];
       each<kRun>([&](int c) { values[c] = load(cell_at(grad, run * kRun + c, channel_bytes)); });
       each<kRun>([&](int c) { sums[run * kRun + c] = fma(weight, widen(values[c]), sums[run * kRun + c]); });
     });
     return;
   }
-  each<kSlab / kShortRun>([&](int run) {
-    const int first = run * kShortRun, left = pinned(channels) - first;
+  each<kChannelsPerBlock / kShortRun>([&](int run) {
+    const int first = run * kShortRun, left = in_register(channels) - first;
     if (left <= 0) return;
     T values[kShortRun];
     if (left >= kShortRun) {
@@ -73,28 +75,29 @@ __device__ __forceinline__ void add_bin(const T* grad, uint32_t channel_bytes, i
 }
 
 // Adds what one RoI gives a cell.
-template <class T, class Op, class W, int kSlab>
-__device__ __forceinline__ void gather(const Pooling& p, const Op& op, const GatherVisit<Op>& visit, int y,
-                                       int x, const Span& channels, W (&sums)[kSlab]) {
-  if (!meets(visit.cells, y, x, 1, 1)) return;
-  op.for_each_bin(p, visit.own, y, x, [&](uint32_t bin, W weight) {
-    add_bin(cell_at(static_cast<const T*>(visit.first), bin, sizeof(T)),
-            pinned<uint32_t>(p.bins_y * p.bins_x * sizeof(T)), channels.size(), weight, sums);
+template <class T, class Op, class W, int kChannelsPerBlock>
+__device__ __forceinline__ void gather(const Pooling& p, const Op& op, const GatherPair<Op>& pair, int y,
+                                       int x, const Span& channels, W (&sums)[kChannelsPerBlock]) {
+  if (!meets(pair.cells, y, x, 1, 1)) return;
+  op.for_each_bin(p, pair.own, y, x, [&](uint32_t bin, W weight) {
+    add_bin(cell_at(static_cast<const T*>(pair.first), bin, sizeof(T)),
+            in_register<uint32_t>(p.bins_y * p.bins_x * sizeof(T)), channels.size(), weight, sums);
   });
 }
 
-template <class T, class W, int kSlab>
-__device__ __forceinline__ void write_cell(T* to, int64_t step, int channels, const W (&sums)[kSlab]) {
+template <class T, class W, int kChannelsPerBlock>
+__device__ __forceinline__ void write_cell(T* to, int64_t step, int channels,
+                                           const W (&sums)[kChannelsPerBlock]) {
   constexpr int kPack = 16 / sizeof(T);
-  if (step == 1 && channels == kSlab && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
-    each<kSlab / kPack>([&](int i) {
+  if (step == 1 && channels == kChannelsPerBlock && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
+    each<kChannelsPerBlock / kPack>([&](int i) {
       Pack<T, kPack> pack;
       each<kPack>([&](int c) { pack.at[c] = narrow<T>(sums[i * kPack + c]); });
       reinterpret_cast<float4*>(to)[i] = bit_cast<float4>(pack);
     });
     return;
   }
-  each<kSlab / kShortRun>([&](int run) {
+  each<kChannelsPerBlock / kShortRun>([&](int run) {
     const int first = run * kShortRun;
     if (first >= channels) return;
     each<kShortRun>([&](int c) {
@@ -109,35 +112,36 @@ __global__ void __launch_bounds__(kGatherThreads, (kGatherBlocks<T, Op>))
     pooling_backward_gather(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling,
                             const Op op) {
   using W = Work<T>;
-  using Visit = GatherVisit<Op>;
+  using RoiTilePair = GatherPair<Op>;
   ROIOPS_SHARED(GatherShared<Op>, shared);
   if (!begin_tile<T, Op>(p, tiling, shared.tile)) return;
   const Tile& tile = shared.tile;
   const auto own_cell = [&](int& y, int& x) {
-    const uint32_t thread = thread_afresh(), lane = thread % kWarp, warp = thread / kWarp;
+    const uint32_t thread = reread_thread_index(), lane = thread % kWarp, warp = thread / kWarp;
     constexpr int kAcross = kGatherColumns / kWarpColumns;
     y = tile.cells.y.begin + warp / kAcross * kWarpRows + lane / kWarpColumns;
     x = tile.cells.x.begin + warp % kAcross * kWarpColumns + lane % kWarpColumns;
   };
-  W sums[kGatherSlab<Op>] = {};
+  W sums[kGatherChannels<Op>] = {};
 
-  const auto describe = [&](int64_t index, const auto& roi, Window bins, Visit& visit) {
+  const auto describe = [&](int64_t index, const auto& roi, Window bins, RoiTilePair& pair) {
     if constexpr (Op::kPositionSensitive) {
       const int y = tile.bin / p.bins_x, x = tile.bin - y * p.bins_x;
       bins = {{y, y + 1}, {x, x + 1}};
     }
-    visit.first =
+    pair.first =
         static_cast<const T*>(p.pooled) + Element{index, tile.channels.begin, 0, 0}.offset(p) + tile.bin;
-    const Window cells = op.describe(p, roi, bins, visit.own).within(tile.cells);
-    visit.cells = cells;
+    const Window cells = op.describe(p, roi, bins, pair.own).within(tile.cells);
+    pair.cells = cells;
     return !cells.empty();
   };
-  visit_rois<Op>(p, tiling, tile, shared.list, describe, [&](int count) {
+  for_each_batch_of_pairs<Op>(p, tiling, tile, shared.list, describe, [&](int count) {
     int y, x;
     own_cell(y, x);
 #pragma unroll 1
     for (; count > 0; count -= kWarp) {
-      const int lane = thread_afresh() % kWarp, top = y - lane / kWarpColumns, left = x - lane % kWarpColumns;
+      const int lane = reread_thread_index() % kWarp, top = y - lane / kWarpColumns,
+                left = x - lane % kWarpColumns;
       const Window near = shared.list[greater(count - 1 - lane, 0)].cells;
       uint32_t mine =
           __ballot_sync(kAllLanes, (lane < count) & meets(near, top, left, kWarpRows, kWarpColumns));
@@ -153,22 +157,22 @@ __global__ void __launch_bounds__(kGatherThreads, (kGatherBlocks<T, Op>))
   const Level& level = p.levels[tile.level];
   const int64_t cell = y * level.row_stride + x * level.column_stride;
   if constexpr (Op::kPositionSensitive) {
-    T* slab = plane_of<T>(level, tile.image, tile.channels.begin * tiling.bins.value + tile.bin);
-    write_cell(slab + cell, level.channel_stride * tiling.bins.value, tile.channels.size(), sums);
+    T* channel_block = plane_of<T>(level, tile.image, tile.channels.begin * tiling.bins.value + tile.bin);
+    write_cell(channel_block + cell, level.channel_stride * tiling.bins.value, tile.channels.size(), sums);
   } else {
-    with_destination<T>(p, tiling, tile, [&](auto* slab) {
-      write_cell(slab + cell, level.channel_stride, tile.channels.size(), sums);
+    with_destination<T>(p, tiling, tile, [&](auto* channel_block) {
+      write_cell(channel_block + cell, level.channel_stride, tile.channels.size(), sums);
     });
   }
 }
 
-// `pays` is whether gathering is the faster way.
+// Gathers if that is faster or the call must be deterministic, and otherwise adds with atomics.
 template <class T, class Op>
-void linear_backward(const Pooling& p, Op op, bool pays, const Queue& queue) {
-  if (!queue.ordered && !in_blocks(pays)) return backward_by_elements<T>(p, op, queue);
+void linear_backward(const Pooling& p, Op op, bool gather_is_faster, const Queue& queue) {
+  if (!queue.ordered && !in_blocks(gather_is_faster)) return backward_by_elements<T>(p, op, queue);
   const Patches all_bins{p.bins_y, p.bins_x, Divisor::of(1), Divisor::of(1)};
   backward_by_tiles<T, typename Op::Shape>(
-      pooling_backward_gather<T, Op>, kGatherThreads, kGatherSlab<Op>, all_bins,
+      pooling_backward_gather<T, Op>, kGatherThreads, kGatherChannels<Op>, all_bins,
       [](const Level&) { return std::pair(kGatherRows, kGatherColumns); }, p, queue.allocate, queue.stream,
       op);
 }

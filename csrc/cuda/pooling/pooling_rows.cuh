@@ -45,7 +45,7 @@ __device__ __forceinline__ bool list_taps(const Pooling& p, const Op& op, const 
   return first <= kMaxTaps;
 }
 
-// One row of a patch's bins, and where the channels that a warp takes at once begin.
+// One row of a patch's bins, with the first of the channels that a warp takes at once.
 template <class T>
 struct BinRow {
   const T* plane;
@@ -102,10 +102,10 @@ __device__ __forceinline__ void pool_by_bin(const BinRow<T>& row, W& probe, Emit
   }
 }
 
-// For maps whose channels are neighbours: a lane loads 16 bytes of them, and half a warp two cache lines.
+// Reads maps whose channels are adjacent. A lane loads 16 bytes of them, and half a warp two cache lines.
 template <class T>
 struct ChannelLast {
-  static constexpr int kChannels = 16 / sizeof(T), kLanes = 16, kSlab = kChannels * kLanes;
+  static constexpr int kChannels = 16 / sizeof(T), kLanes = 16, kChannelsPerBlock = kChannels * kLanes;
   const Pack<T, kChannels>* first;
   uint32_t cell_bytes;
 
@@ -120,7 +120,7 @@ struct ChannelLast {
   }
 
   __device__ __forceinline__ ChannelLast(const T* plane, const Level& level, int)
-      : first(pinned(reinterpret_cast<const Pack<T, kChannels>*>(plane))),
+      : first(in_register(reinterpret_cast<const Pack<T, kChannels>*>(plane))),
         cell_bytes(cell_bytes_of<T>(level)) {}
 
   __device__ __forceinline__ Pack<T, kChannels> operator()(uint32_t cell) const {
@@ -133,10 +133,10 @@ struct ChannelLast {
   }
 };
 
-// For any other layout, and made for contiguous rows. Four lanes share a bin.
+// Reads any other layout, and is fastest on contiguous rows. Four lanes share a bin.
 template <class T>
 struct Planar {
-  static constexpr int kChannels = 4, kLanes = kTapsAtOnce, kSlab = 2 * kChannels * kLanes;
+  static constexpr int kChannels = 4, kLanes = kTapsAtOnce, kChannelsPerBlock = 2 * kChannels * kLanes;
   const T* planes[kChannels];
   uint32_t cell_bytes;
 
@@ -180,8 +180,8 @@ struct Planar {
     const int lane = threadIdx.x % kWarp, bin = lane / kLanes, place = lane % kLanes;
     Partial results[kChannels] = {};
 #pragma unroll 1
-    for (int turn = 0; turn < kChannels; ++turn) {
-      const Planar read(row.plane, row.level, row.channels, turn, kChannels);
+    for (int pass = 0; pass < kChannels; ++pass) {
+      const Planar read(row.plane, row.level, row.channels, pass, kChannels);
       Partial totals[kLanes] = {};
 #pragma unroll 1
       for (int left = 0; left < row.across.padded_count; left += kLanes) {

@@ -1,4 +1,6 @@
-// Where a backward pass sums, when that cannot be the gradient itself, and the way with atomics.
+// The backward pass with atomics, and the scratch sums for a pass that cannot add into the gradient itself.
+// pooling_backward_elements gives each pooled value a thread. pooling_backward_finish adds up the scratch
+// sums and rounds them to the gradient's dtype.
 #pragma once
 
 #include "cuda/pooling/pooling.cuh"
@@ -57,7 +59,7 @@ void backward_with_atomics(const Pooling& p, const Allocate& allocate, Stream st
   std::is_same_v<T, Work<T>> ? zero_and_add(p) : through_sums<T>(p, 1, allocate, stream, zero_and_add);
 }
 
-// The op's `spread` adds one element's gradient to the cells that it read.
+// The op's `add_gradient` adds one element's gradient to the cells that it read.
 template <class T, class Op>
 __global__ void __launch_bounds__(kElementThreads, kElementBlocks<T>)
     pooling_backward_elements(const __grid_constant__ Pooling p, const Op op, const Elements elements) {
@@ -68,8 +70,8 @@ __global__ void __launch_bounds__(kElementThreads, kElementBlocks<T>)
   const W grad = widen(load(static_cast<const T*>(p.pooled) + offset));
   const auto roi = checked_roi<Op>(p, element.roi);
   if (!roi.usable()) return;
-  op.spread(p, roi, element, pinned(plane_of<W>(p.levels[roi.level], roi.image, element.source<Op>(p))),
-            grad);
+  op.add_gradient(p, roi, element,
+                  in_register(plane_of<W>(p.levels[roi.level], roi.image, element.source<Op>(p))), grad);
 }
 
 template <class T, class Op>

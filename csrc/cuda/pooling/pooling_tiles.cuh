@@ -1,6 +1,9 @@
-// A backward pass by tiles. A block owns a tile of one image's gradient for a slab of channels. It visits the
-// RoIs that reach the tile, in order, and writes the tile once, in the gradient's own dtype and layout: there
-// is no fill, no copy and no atomic in global memory.
+// What the tiled backward passes share. A block owns a tile of one image's gradient for one channel block. It
+// adds the RoIs that reach the tile, in order, and writes the tile once, in the gradient's own dtype and
+// layout. So there is no fill, no copy and no atomic in global memory.
+//
+// pooling_backward_tile_lists gives each tile its RoIs, as the intersection of three bit sets. Where a small
+// map lies under many RoIs, several blocks share a tile, and pooling_backward_finish adds up their sums.
 #pragma once
 
 #include "cuda/pooling/pooling_sums.cuh"
@@ -10,8 +13,7 @@ namespace roiops::cuda {
 // So that a tile need not look at every RoI, a first kernel sorts them into sets, kept as a bit for each RoI:
 // those on a map, those that reach a row of tiles, and those that reach a column. A tile looks at the RoIs
 // that are in all three of its sets. Maps, rows and columns share 32 sets each, so memory stays linear.
-constexpr int kSetKinds = 3, kSurveyThreads = kSetKinds * kWarp;
-constexpr int kRoisWithoutSurvey = 128, kBlocksToFillSm = 12;
+constexpr int kSetKinds = 3, kTileListThreads = kSetKinds * kWarp;
 
 struct Tiling {
   struct OfLevel {
@@ -19,10 +21,10 @@ struct Tiling {
     Divisor across, width;
     uint32_t first_tile;
   } levels[kMaxLevels];
-  Divisor slabs, tiles;
+  Divisor channel_blocks, tiles;
   Divisor parts;  // how many blocks share a tile's RoIs. More than one write to `through_sums`.
   Divisor bins;   // a block of a position-sensitive op takes the channels of one bin
-  int slab_channels;
+  int channels_per_block;
   Patches patches;
   uint32_t* sets;  // [kind][set][words], or null if every tile looks at every RoI
   int words;
@@ -46,20 +48,20 @@ template <class Shape>
 __device__ __forceinline__ Tile own_tile(const Pooling& p, const Tiling& tiling) {
   // Coarse levels have the most RoIs on each tile, so they start first.
   uint32_t rest = gridDim.x - 1 - blockIdx.x;
-  const uint32_t bin = Shape::kPositionSensitive ? tiling.bins.take(rest) : 0;
-  const int channel = tiling.slabs.take(rest) * tiling.slab_channels;
-  const int part = tiling.parts.take(rest);
-  uint32_t row = tiling.tiles.take(rest);
+  const uint32_t bin = Shape::kPositionSensitive ? tiling.bins.divmod(rest) : 0;
+  const int channel = tiling.channel_blocks.divmod(rest) * tiling.channels_per_block;
+  const int part = tiling.parts.divmod(rest);
+  uint32_t row = tiling.tiles.divmod(rest);
   int level = 0;
   while (level + 1 < p.level_count && row >= tiling.levels[level + 1].first_tile) ++level;
   const Tiling::OfLevel& shape = tiling.levels[level];
   row -= shape.first_tile;
-  const uint32_t column = shape.across.take(row);
+  const uint32_t column = shape.across.divmod(row);
   const int top = row * shape.rows.value, left = column * shape.columns.value;
   return {level,
           static_cast<int>(rest),
           part,
-          {channel, lesser(channel + tiling.slab_channels, p.channels)},
+          {channel, lesser(channel + tiling.channels_per_block, p.channels)},
           {{top, lesser<int>(top + shape.rows.value, p.levels[level].height)},
            {left, lesser<int>(left + shape.columns.value, p.levels[level].width)}},
           {(rest * p.level_count + level) % kWarp, row % kWarp, column % kWarp},
@@ -78,7 +80,7 @@ __device__ __forceinline__ void with_destination(const Pooling& p, const Tiling&
   }
 }
 
-// A bit for each of 32 RoIs that may reach the tile.
+// Returns a bit for each of 32 RoIs that may reach the tile.
 __device__ __forceinline__ uint32_t rois_of(const Tiling& tiling, const Tile& tile, int word) {
   if (word >= tiling.words) return 0;
   uint32_t sets[kSetKinds];
@@ -109,7 +111,7 @@ __device__ __forceinline__ bool begin_tile(const Pooling& p, const Tiling& tilin
   }
   const Level& level = p.levels[tile.level];
   const uint32_t channels = tile.channels.size(), columns = tile.cells.x.size();
-  const int64_t step = pinned(level.row_stride);
+  const int64_t step = in_register(level.row_stride);
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < channels * columns; i += blockDim.x) {
     const uint32_t inner = is_channel_last(level) ? channels : columns, high = i / inner,
@@ -123,8 +125,8 @@ __device__ __forceinline__ bool begin_tile(const Pooling& p, const Tiling& tilin
   return false;
 }
 
-// A bit for the set of each row or column of tiles that a RoI may reach. It errs on the wide side: no op
-// reaches more than two cells, plus rounding, beyond a RoI's ends.
+// Returns a bit for the set of each row or column of tiles that a RoI may reach. It errs on the wide side: no
+// op reaches more than two cells, plus rounding, beyond a RoI's ends.
 template <class W>
 __device__ __forceinline__ uint32_t sets_between(W from, W to, int size, Divisor side) {
   const W low = lesser(from, to), high = greater(from, to);
@@ -137,8 +139,8 @@ __device__ __forceinline__ uint32_t sets_between(W from, W to, int size, Divisor
 
 // A block takes 32 RoIs, and a warp one kind of set.
 template <class Shape>
-__global__ void __launch_bounds__(kSurveyThreads)
-    pooling_backward_survey(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling) {
+__global__ void __launch_bounds__(kTileListThreads)
+    pooling_backward_tile_lists(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling) {
   const int lane = threadIdx.x % kWarp, kind = threadIdx.x / kWarp;
   const int64_t index = int64_t{blockIdx.x} * kWarp + lane;
   uint32_t sets = 0;
@@ -160,9 +162,17 @@ __global__ void __launch_bounds__(kSurveyThreads)
   tiling.sets[int64_t{threadIdx.x} * tiling.words + blockIdx.x] = members;
 }
 
-// Cuts the levels into tiles of sides_of(level), surveys the RoIs, and launches `kernel` on every tile.
+template <class T>
+bool tiles_are_faster(const Pooling& p, const tuning::TileMinimums& least) {
+  if (sizeof(T) == 2 && bins_per_cell(p) < tuning::kSparse16BitBinsPerCell)
+    return p.channels >= least.channels_16_bit;
+  return p.channels >= least.channels && p.bins_y * p.bins_x >= least.bins &&
+         bins_per_cell(p) >= least.bins_per_cell;
+}
+
+// Cuts the levels into tiles of sides_of(level), builds the tile lists, and launches `kernel` on every tile.
 template <class T, class Shape, class SidesOf, class... Extra>
-void backward_by_tiles(void (*kernel)(Pooling, Tiling, Extra...), int threads, int slab_channels,
+void backward_by_tiles(void (*kernel)(Pooling, Tiling, Extra...), int threads, int channels_per_block,
                        Patches patches, SidesOf sides_of, const Pooling& p, const Allocate& allocate,
                        Stream stream, Extra... extra) {
   Tiling tiling{};
@@ -174,23 +184,24 @@ void backward_by_tiles(void (*kernel)(Pooling, Tiling, Extra...), int threads, i
                         Divisor::of(p.levels[i].width), static_cast<uint32_t>(tiles)};
     tiles += int64_t{across} * ceil_div(p.levels[i].height, rows);
   }
-  tiling.slabs = Divisor::of(ceil_div(p.channels, slab_channels));
+  tiling.channel_blocks = Divisor::of(ceil_div(p.channels, channels_per_block));
   tiling.bins = Divisor::of(Shape::kPositionSensitive ? p.bins_y * p.bins_x : 1);
   tiling.tiles = Divisor::of(tiles);
-  tiling.slab_channels = slab_channels;
+  tiling.channels_per_block = channels_per_block;
   tiling.patches = patches;
   tiling.words = static_cast<int>(ceil_div<int64_t>(p.roi_count, kWarp));
-  tiling.sparse = !Shape::kPositionSensitive && crowding(p) < 0.3;
-  if (tiling.sparse || p.roi_count > kRoisWithoutSurvey) {
-    tiling.sets = static_cast<uint32_t*>(allocate(sizeof(uint32_t) * kSurveyThreads * tiling.words));
-    launch(pooling_backward_survey<Shape>, tiling.words, kSurveyThreads, stream, p, tiling);
+  tiling.sparse = !Shape::kPositionSensitive && bins_per_cell(p) < tuning::kSparseBinsPerCell;
+  if (tiling.sparse || p.roi_count > tuning::kMaxRoisWithoutTileLists) {
+    tiling.sets = static_cast<uint32_t*>(allocate(sizeof(uint32_t) * kTileListThreads * tiling.words));
+    launch(pooling_backward_tile_lists<Shape>, tiling.words, kTileListThreads, stream, p, tiling);
   }
   // A small map under many RoIs has too few tiles to fill a GPU, so several blocks share each. Their sums
   // take no more memory than the pooled gradient has elements.
-  const int64_t blocks = tiles * p.images * tiling.slabs.value * tiling.bins.value;
+  const int64_t blocks = tiles * p.images * tiling.channel_blocks.value * tiling.bins.value;
   const int parts = static_cast<int>(clamp<double>(
-      Shape::kPositionSensitive ? 1 : crowding(p), 1,
-      ceil_div<int64_t>(kBlocksToFillSm * device_attribute(cudaDevAttrMultiProcessorCount), blocks)));
+      Shape::kPositionSensitive ? 1 : bins_per_cell(p), 1,
+      ceil_div<int64_t>(tuning::kTileBlocksPerSm * device_attribute(cudaDevAttrMultiProcessorCount),
+                        blocks)));
   tiling.parts = Divisor::of(parts);
   const auto run = [&](const Pooling& sums) {
     launch(kernel, blocks * parts, threads, stream, sums, tiling, extra...);
@@ -198,12 +209,13 @@ void backward_by_tiles(void (*kernel)(Pooling, Tiling, Extra...), int threads, i
   parts == 1 ? run(p) : through_sums<T>(p, parts, allocate, stream, run);
 }
 
-// Lists a tile's visits, up to 128 at a time: each is one patch of one RoI's bins. Four warps do the listing.
+// Lists a tile's RoI-tile pairs, up to 128 at a time. Each pair covers one patch of one RoI's bins. Four
+// warps do the listing.
 constexpr int kListWarps = 4, kListLength = kListWarps * kWarp;
 
-template <class Visit>
-struct VisitList {
-  Visit visits[kListLength];
+template <class RoiTilePair>
+struct PairList {
+  RoiTilePair pairs[kListLength];
   uint32_t members[kListLength];  // a word of the tile's RoIs each
   int ends[kListLength];          // how many of them are in the words up to this one
   int counts[kListWarps];
@@ -211,14 +223,15 @@ struct VisitList {
   struct {
     int word;
     uint32_t roi, patch;
-  } next;  // where the listing goes on, kept here to leave its registers to the visits
+  } next;  // where the listing goes on, kept here to leave its registers to the pairs
 
-  __device__ __forceinline__ const Visit& operator[](int i) const { return visits[wanted[i]]; }
+  __device__ __forceinline__ const RoiTilePair& operator[](int i) const { return pairs[wanted[i]]; }
 };
 
-// What the listing warps before this thread's counted, and in `total` what all did. It is a barrier.
-template <class Visit>
-__device__ __forceinline__ int add_up(VisitList<Visit>& list, uint32_t thread, int count, int& total) {
+// Returns what the listing warps before this thread's counted, and puts the count of all in `total`. It is a
+// barrier.
+template <class RoiTilePair>
+__device__ __forceinline__ int add_up(PairList<RoiTilePair>& list, uint32_t thread, int count, int& total) {
   const int warp = thread / kWarp;
   if (warp < kListWarps && thread % kWarp == kWarp - 1) list.counts[warp] = count;
   __syncthreads();
@@ -229,21 +242,21 @@ __device__ __forceinline__ int add_up(VisitList<Visit>& list, uint32_t thread, i
 }
 
 // Notes the tile's RoIs among the 4096 from `first_word` on. The whole block must call it.
-template <class Visit>
+template <class RoiTilePair>
 __device__ __forceinline__ void list_members(const Tiling& tiling, const Tile& tile, int first_word,
-                                             VisitList<Visit>& list) {
-  const uint32_t thread = thread_afresh();
+                                             PairList<RoiTilePair>& list) {
+  const uint32_t thread = reread_thread_index();
   const uint32_t members = thread < kListLength ? rois_of(tiling, tile, first_word + thread) : 0;
   int end = __popc(members), total;
-  if (thread < kListLength) end = sum_up_to_lane(end, thread % kWarp);
+  if (thread < kListLength) end = warp_inclusive_sum(end, thread % kWarp);
   end += add_up(list, thread, end, total);
   if (thread < kListLength) list.members[thread] = members, list.ends[thread] = end;
   __syncthreads();
 }
 
 // Which of those 4096 is the tile's RoI number `rank`.
-template <class Visit>
-__device__ __forceinline__ int member_at(const VisitList<Visit>& list, int rank) {
+template <class RoiTilePair>
+__device__ __forceinline__ int member_at(const PairList<RoiTilePair>& list, int rank) {
   int word = 0, bit = 0;
 #pragma unroll
   for (int half = kListLength / 2; half; half /= 2) word += list.ends[word + half - 1] <= rank ? half : 0;
@@ -254,11 +267,13 @@ __device__ __forceinline__ int member_at(const VisitList<Visit>& list, int rank)
   return word * kWarp + bit;
 }
 
-// describe(index, roi, bins, visit) fills in a visit, and returns false if those bins miss the tile. Then all
-// threads call consume(count), on the visits in order of RoI and patch. The whole block must call this.
-template <class Shape, class Visit, class Describe, class Consume>
-__device__ __forceinline__ void visit_rois(const Pooling& p, const Tiling& tiling, const Tile& tile,
-                                           VisitList<Visit>& list, Describe describe, Consume consume) {
+// describe(index, roi, bins, pair) fills in a RoI-tile pair, and returns false if those bins miss the tile.
+// Then all threads call consume(count) on the pairs, which are in order of RoI and patch. The whole block
+// must call this.
+template <class Shape, class RoiTilePair, class Describe, class Consume>
+__device__ __forceinline__ void for_each_batch_of_pairs(const Pooling& p, const Tiling& tiling,
+                                                        const Tile& tile, PairList<RoiTilePair>& list,
+                                                        Describe describe, Consume consume) {
   const auto start_of = [&](int part) {
     return tiling.parts.quotient(part *
                                  (tiling.sets ? list.ends[kListLength - 1] : static_cast<int>(p.roi_count)));
@@ -266,23 +281,23 @@ __device__ __forceinline__ void visit_rois(const Pooling& p, const Tiling& tilin
   for (int first_word = 0; first_word < tiling.words; first_word += kListLength) {
     if (tiling.sets) list_members(tiling, tile, first_word, list);
     for (uint32_t first_roi = start_of(tile.part), first_patch = 0; first_roi < start_of(tile.part + 1);) {
-      const uint32_t thread = thread_afresh();
+      const uint32_t thread = reread_thread_index();
       uint32_t rank = first_patch + thread;
-      const uint32_t patch = tiling.patches.count.take(rank);
+      const uint32_t patch = tiling.patches.count.divmod(rank);
       rank += first_roi;
       bool wanted = thread < kListLength && rank < start_of(tile.part + 1);
       if (wanted) {
         const int index = tiling.sets ? first_word * kWarp + member_at(list, rank) : rank;
         const auto roi = Shape::read(p, index);
         wanted = roi.usable() && roi.image == tile.image && roi.level == tile.level &&
-                 describe(index, roi, tiling.patches.bins(p, patch), list.visits[thread]);
+                 describe(index, roi, tiling.patches.bins(p, patch), list.pairs[thread]);
       }
       const uint32_t votes = __ballot_sync(kAllLanes, wanted);
       int count;
       const int before = add_up(list, thread, __popc(votes), count);
       if (wanted) list.wanted[before + __popc(votes & ((1u << thread % kWarp) - 1))] = thread;
       uint32_t done = first_patch + kListLength;
-      first_patch = tiling.patches.count.take(done);
+      first_patch = tiling.patches.count.divmod(done);
       if (thread == 0) list.next = {first_word, first_roi + done, first_patch};
       __syncthreads();
       if (count) consume(count), __syncthreads();

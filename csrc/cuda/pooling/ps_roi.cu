@@ -1,5 +1,7 @@
 // Position-sensitive pooling. No two bins of a RoI read the same channel, so a block has nothing to share
-// going forward, and a thread takes each element.
+// going forward, and a thread takes each element. The threads go through all RoIs for one channel, which
+// stays in L1. The backward pass does the same with atomics, unless gathering is faster or the call must be
+// deterministic. Then up to 32 RoIs go to pooling_backward_few, and more to pooling_gather.cuh.
 #include "common/pooling/ps_roi.h"
 #include "cuda/pooling/pooling_forward.cuh"
 #include "cuda/pooling/pooling_gather.cuh"
@@ -15,34 +17,34 @@ struct PositionSensitive : Upright<W> {
 
 template <class W>
 struct PsRoiAlign : AlignElements<PositionSensitive<W>> {
-  struct Visit {
+  struct RoiTilePair {
     Pack<W, 4> at;  // if the ratio is 2: the samples down, then those across
     AlignAxes<W> axes;
     int bin_y, bin_x;
   };
 
   __device__ __forceinline__ Window describe(const Pooling& p, const Roi<W>& roi, Window bin,
-                                             Visit& visit) const {
+                                             RoiTilePair& pair) const {
     const AlignAxes<W> axes = align_axes(p, roi, this->sampling);
     const auto at = [](const AlignAxis<W>& axis, Span bins, int index) {
-      return settled(axis.position(bins.begin, index), W(axis.size));
+      return clamp_sample(axis.position(bins.begin, index), W(axis.size));
     };
-    visit.axes = axes, visit.bin_y = bin.y.begin, visit.bin_x = bin.x.begin;
+    pair.axes = axes, pair.bin_y = bin.y.begin, pair.bin_x = bin.x.begin;
     if (this->sampling.ratio == 2)
-      visit.at = {{at(axes.y, bin.y, 0), at(axes.y, bin.y, 1), at(axes.x, bin.x, 0), at(axes.x, bin.x, 1)}};
+      pair.at = {{at(axes.y, bin.y, 0), at(axes.y, bin.y, 1), at(axes.x, bin.x, 0), at(axes.x, bin.x, 1)}};
     return {axes.y.reach(bin.y), axes.x.reach(bin.x)};
   }
 
   template <class Add>
-  __device__ __forceinline__ void for_each_bin(const Pooling&, const Visit& visit, int y, int x,
+  __device__ __forceinline__ void for_each_bin(const Pooling&, const RoiTilePair& pair, int y, int x,
                                                Add add) const {
     W down, across;
     if (this->sampling.ratio == 2) {
-      const Pack<W, 4> samples = visit.at;
+      const Pack<W, 4> samples = pair.at;
       down = (weight_on(W(y), samples.at[0]) + weight_on(W(y), samples.at[1])) / 2;
       across = (weight_on(W(x), samples.at[2]) + weight_on(W(x), samples.at[3])) / 2;
     } else {
-      down = visit.axes.y.weight(visit.bin_y, y), across = visit.axes.x.weight(visit.bin_x, x);
+      down = pair.axes.y.weight(pair.bin_y, y), across = pair.axes.x.weight(pair.bin_x, x);
     }
     if (down != 0 && across != 0) add(0, down * across);
   }
@@ -50,7 +52,7 @@ struct PsRoiAlign : AlignElements<PositionSensitive<W>> {
 
 template <class W>
 struct PsRoiPool : Linear<PositionSensitive<W>> {
-  struct Visit {
+  struct RoiTilePair {
     W share;
   };
 
@@ -83,8 +85,8 @@ struct PsRoiPool : Linear<PositionSensitive<W>> {
     return true;
   }
 
-  __device__ __forceinline__ void spread(const Pooling& p, const Roi<W>& roi, Element element, W* plane,
-                                         W grad) const {
+  __device__ __forceinline__ void add_gradient(const Pooling& p, const Roi<W>& roi, Element element, W* plane,
+                                               W grad) const {
     const Window cells = cells_of(p, roi, element.y, element.x);
     if (cells.empty()) return;
     const uint32_t width = p.levels[0].width, cell_bytes = cell_bytes_of<W>(p.levels[0]);
@@ -98,26 +100,28 @@ struct PsRoiPool : Linear<PositionSensitive<W>> {
   }
 
   __device__ __forceinline__ Window describe(const Pooling& p, const Roi<W>& roi, Window bin,
-                                             Visit& visit) const {
+                                             RoiTilePair& pair) const {
     const Window cells = cells_of(p, roi, bin.y.begin, bin.x.begin);
-    visit.share = 1 / greater(area(cells), W(1));
+    pair.share = 1 / greater(area(cells), W(1));
     return cells;
   }
 
   template <class Add>
-  __device__ __forceinline__ void for_each_bin(const Pooling&, const Visit& visit, int, int, Add add) const {
-    add(0, visit.share);
+  __device__ __forceinline__ void for_each_bin(const Pooling&, const RoiTilePair& pair, int, int,
+                                               Add add) const {
+    add(0, pair.share);
   }
 };
 
-// A few RoIs leave nearly all of the gradient at 0, so it is filled, and only their bins gather. A block
-// takes one bin for a slab of channels, and a warp the cells that it reaches in one RoI. The first RoI to
-// reach a cell adds up all that do.
-constexpr int kFewRois = kWarp, kFewWarps = 4;
+// A few RoIs leave nearly all of the gradient at 0, so it is filled with zeros, and only their bins gather. A
+// block takes one bin for one channel block, and a warp the cells that the bin reaches in one RoI. The first
+// RoI to reach a cell adds up all that do.
+constexpr int kFewRois = tuning::kPsFewMaxRois, kFewWarps = 4;
+static_assert(kFewRois <= kWarp);
 
 template <class Op>
 struct FewShared {
-  GatherVisit<Op> visits[kFewRois];
+  GatherPair<Op> pairs[kFewRois];
   int images[kFewRois];
 };
 
@@ -128,37 +132,37 @@ __global__ void __launch_bounds__(kFewWarps* kWarp, 1)
   ROIOPS_SHARED(FewShared<Op>, shared);
   const int lane = threadIdx.x % kWarp;
   uint32_t block = blockIdx.x;
-  const int own = groups.take(block) * kFewWarps + threadIdx.x / kWarp;
-  const int bin_x = columns.take(block), bin_y = rows.take(block), channel = block * kGatherSlab<Op>;
+  const int own = groups.divmod(block) * kFewWarps + threadIdx.x / kWarp;
+  const int bin_x = columns.divmod(block), bin_y = rows.divmod(block), channel = block * kGatherChannels<Op>;
   const Element element{lane, channel, bin_y, bin_x};
   if (threadIdx.x < p.roi_count) {
     const auto roi = checked_roi<Op>(p, lane);
-    GatherVisit<Op>& visit = shared.visits[lane];
-    visit.cells =
-        roi.usable() ? op.describe(p, roi, {{bin_y, bin_y + 1}, {bin_x, bin_x + 1}}, visit.own) : Window{};
-    visit.first = static_cast<const T*>(p.pooled) + element.offset(p);
+    GatherPair<Op>& pair = shared.pairs[lane];
+    pair.cells =
+        roi.usable() ? op.describe(p, roi, {{bin_y, bin_y + 1}, {bin_x, bin_x + 1}}, pair.own) : Window{};
+    pair.first = static_cast<const T*>(p.pooled) + element.offset(p);
     shared.images[lane] = roi.image;
   }
   __syncthreads();
   if (own >= p.roi_count) return;
 
-  const Window cells = shared.visits[own].cells;
+  const Window cells = shared.pairs[own].cells;
   const int image = shared.images[own];
   const uint32_t near = __ballot_sync(kAllLanes, lane < p.roi_count && shared.images[lane] == image &&
-                                                     !shared.visits[lane].cells.within(cells).empty());
+                                                     !shared.pairs[lane].cells.within(cells).empty());
   const Level& level = p.levels[0];
-  const Span channels{channel, lesser(channel + kGatherSlab<Op>, p.channels)};
+  const Span channels{channel, lesser(channel + kGatherChannels<Op>, p.channels)};
 #pragma unroll 1
   for (int y = cells.y.begin + lane / kWarpColumns; y < cells.y.end; y += kWarpRows) {
 #pragma unroll 1
     for (int x = cells.x.begin + lane % kWarpColumns; x < cells.x.end; x += kWarpColumns) {
-      Work<T> sums[kGatherSlab<Op>] = {};
+      Work<T> sums[kGatherChannels<Op>] = {};
       bool first = true;
 #pragma unroll 1
       for (uint32_t rest = near; rest && first; rest &= rest - 1) {
         const int index = __ffs(rest) - 1;
-        first = index >= own || !meets(shared.visits[index].cells, y, x, 1, 1);
-        if (index >= own) gather<T>(p, op, shared.visits[index], y, x, channels, sums);
+        first = index >= own || !meets(shared.pairs[index].cells, y, x, 1, 1);
+        if (index >= own) gather<T>(p, op, shared.pairs[index], y, x, channels, sums);
       }
       if (!first) continue;
       write_cell(
@@ -170,14 +174,15 @@ __global__ void __launch_bounds__(kFewWarps* kWarp, 1)
 
 template <class T, class Op>
 void backward(const Pooling& p, Op op, const Queue& queue) {
-  // Atomics on 16-bit gradients need sums of twice the size, and a pass to round them.
   const bool few = p.roi_count <= kFewRois;
-  const bool pays = few ? sizeof(T) == 2 || p.roi_count >= 8 : sizeof(T) == 2 && p.channels >= 8;
-  if (!few || !(queue.ordered || in_blocks(pays))) return linear_backward<T>(p, op, pays, queue);
+  const bool gather_is_faster = few ? sizeof(T) == 2 || p.roi_count >= tuning::kPsFewMinRois
+                                    : sizeof(T) == 2 && p.channels >= tuning::kPsTileMinChannels;
+  if (!few || !(queue.ordered || in_blocks(gather_is_faster)))
+    return linear_backward<T>(p, op, gather_is_faster, queue);
   const int64_t bins = p.bins_y * p.bins_x, groups = ceil_div<int64_t>(p.roi_count, kFewWarps);
   check(cudaMemsetAsync(p.levels[0].data, 0, elements_in(p, p.levels[0]) * bins * sizeof(T),
                         static_cast<cudaStream_t>(queue.stream)));
-  launch(pooling_backward_few<T, Op>, groups * bins * ceil_div(p.channels, kGatherSlab<Op>),
+  launch(pooling_backward_few<T, Op>, groups * bins * ceil_div(p.channels, kGatherChannels<Op>),
          kFewWarps * kWarp, queue.stream, p, op, Divisor::of(groups), Divisor::of(p.bins_x),
          Divisor::of(p.bins_y));
 }

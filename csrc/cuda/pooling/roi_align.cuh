@@ -49,9 +49,10 @@ __device__ __forceinline__ void for_each_pairing(const AlignAxes<W>& axes, Eleme
   }
 }
 
-// What sample_at gives one cell, in two steps. The first puts a sample on the map, or far from every cell.
+// These two functions compute the weight that sample_at gives one cell. The first moves a sample onto the
+// map, or far from every cell.
 template <class W>
-__device__ __forceinline__ W settled(W raw, W size) {
+__device__ __forceinline__ W clamp_sample(W raw, W size) {
   return (raw >= -1) & (raw <= size) ? fmin(fmax(raw, W(0)), size - 1) : -2;
 }
 
@@ -90,8 +91,8 @@ struct AlignElements : Linear<Shape> {
     return true;
   }
 
-  __device__ __forceinline__ void spread(const Pooling& p, const Roi<W>& roi, Element element, W* plane,
-                                         W grad) const {
+  __device__ __forceinline__ void add_gradient(const Pooling& p, const Roi<W>& roi, Element element, W* plane,
+                                               W grad) const {
     const uint32_t width = p.levels[roi.level].width, cell_bytes = cell_bytes_of<W>(p.levels[roi.level]);
     for_each_pairing(align_axes(p, roi, sampling), element,
                      [&](const SamplePair<W>& down, const SamplePair<W>& across) {

@@ -1,8 +1,9 @@
 // The gradient of RoIAlign. A block owns 16x16 cells for 32 channels, and keeps them in registers: a lane has
 // one channel, and a warp two columns that lie eight apart, so that even a small RoI occupies most warps. For
-// each visit the block turns the patch's gradient in shared memory, and works out the weight of each bin in
-// each of its rows and columns. A warp then multiplies the bins by the weights across, and those sums by the
-// weights down.
+// each RoI-tile pair the block transposes the patch's gradient in shared memory, and works out the weight of
+// each bin in each of its rows and columns. A warp then multiplies the bins by the horizontal weights, and
+// those sums by the vertical ones. The RoIs are added in order and the tile is written once, so this kernel
+// is always deterministic. Small calls use the atomics of pooling_sums.cuh.
 #include "cuda/pooling/pooling_tiles.cuh"
 #include "cuda/pooling/roi_align.cuh"
 
@@ -14,7 +15,7 @@ constexpr int kColumns = kSide / kWarps;  // for each warp
 constexpr int kBins = kPatchSide * kPatchSide, kLoads = kBins * kWarp / kThreads;
 
 template <class W>
-struct alignas(16) Visit {
+struct alignas(16) RoiTilePair {
   struct alignas(16) Axis {
     W start, bin_size, share;
     int samples;
@@ -38,20 +39,20 @@ struct Shared {
     Span cells;
     int size;  // of the map
   } sides[2];
-  int spoilt, careful;
-  VisitList<Visit<W>> list;
+  int found_nan, exact;
+  PairList<RoiTilePair<W>> list;
   union {
     Stage<W> stages[sizeof(W) == 8 ? 1 : 2];  // one is filled while slower warps still read the other
-    W turned[kWarp][kSide * kSide / 2 + 1];
+    W transposed[kWarp][kSide * kSide / 2 + 1];
   };
 };
 
 // `grad` is the lane's channel, and `bins` has a bit for each column of bins with weight in column `x`.
-// A weight of 0 must keep out a value that is not finite. That is slow, so a block is `careful` only in a
+// A weight of 0 must keep out a value that is not finite. That is slow, so a block is `exact` only in a
 // second try, after it has found a NaN among its sums.
 template <class W>
 __device__ __forceinline__ void add_column(const Stage<W>& stage, const W* grad, int x, uint32_t bins,
-                                           bool careful, W (&sums)[kSide]) {
+                                           bool exact, W (&sums)[kSide]) {
   W by_row[kPatchSide] = {};
 #pragma unroll 1
   do {
@@ -64,7 +65,7 @@ __device__ __forceinline__ void add_column(const Stage<W>& stage, const W* grad,
     for (int i = 0; i < kPatchSide; ++i) by_row[i] = fma(weight, values[i], by_row[i]);
     bins ^= 1u << j;
   } while (bins);
-  if (careful) {
+  if (exact) {
 #pragma unroll 1
     for (int i = 0; i < kPatchSide; ++i) {
 #pragma unroll
@@ -95,11 +96,11 @@ __device__ __forceinline__ void add_column(const Stage<W>& stage, const W* grad,
 
 // Lanes run along whichever of channels and columns is contiguous in the gradient.
 template <class T>
-__device__ __forceinline__ void write_tile(T* slab, const Level& level, const Tile& tile,
+__device__ __forceinline__ void write_tile(T* channel_block, const Level& level, const Tile& tile,
                                            const Work<T> (&sums)[kColumns][kSide], Shared<Work<T>>& shared) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const int rows = tile.cells.y.size(), columns = tile.cells.x.size(), channels = tile.channels.size();
-  const uint32_t cell_bytes = cell_bytes_of<T>(level), width = pinned(level.width);
+  const uint32_t cell_bytes = cell_bytes_of<T>(level), width = in_register(level.width);
   const uint32_t corner = tile.cells.y.begin * width + tile.cells.x.begin;
   if (is_channel_last(level)) {
 #pragma unroll
@@ -108,7 +109,8 @@ __device__ __forceinline__ void write_tile(T* slab, const Level& level, const Ti
 #pragma unroll
       for (int y = 0; y < kSide; ++y) {
         if (y < rows)
-          *cell_at(slab + lane, corner + y * width + k * kWarps + warp, cell_bytes) = narrow<T>(sums[k][y]);
+          *cell_at(channel_block + lane, corner + y * width + k * kWarps + warp, cell_bytes) =
+              narrow<T>(sums[k][y]);
       }
     }
     return;
@@ -121,19 +123,19 @@ __device__ __forceinline__ void write_tile(T* slab, const Level& level, const Ti
     for (int y = 0; y < kHalf; ++y) {
 #pragma unroll
       for (int k = 0; k < kColumns; ++k)
-        shared.turned[lane][y * kSide + k * kWarps + warp] = sums[k][top + y];
+        shared.transposed[lane][y * kSide + k * kWarps + warp] = sums[k][top + y];
     }
     __syncthreads();
     // A thread keeps to one cell, and takes half of the channels.
     const int cell = threadIdx.x % (kHalf * kSide), y = top + cell / kSide, x = cell % kSide;
     const int first = threadIdx.x / (kHalf * kSide) * (kWarp / 2);
     if (y >= rows || x >= columns) continue;
-    const int64_t step = pinned(level.channel_stride);
-    T* to = cell_at(slab + first * step, corner + y * width + x, cell_bytes);
+    const int64_t step = in_register(level.channel_stride);
+    T* to = cell_at(channel_block + first * step, corner + y * width + x, cell_bytes);
     in_runs(clamp(channels - first, 0, kWarp / 2), [&](int c, auto run) {
       Work<T> values[decltype(run)::value];
 #pragma unroll
-      for (Work<T>& value : values) value = shared.turned[first + c++][cell];
+      for (Work<T>& value : values) value = shared.transposed[first + c++][cell];
 #pragma unroll
       for (Work<T> value : values) *to = narrow<T>(value), to += step;
     });
@@ -146,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
                              const Sampling sampling) {
   using W = Work<T>;
   ROIOPS_SHARED(Shared<W>, shared);
-  if (threadIdx.x == 0) shared.spoilt = shared.careful = 0;
+  if (threadIdx.x == 0) shared.found_nan = shared.exact = 0;
   if (!begin_tile<T, Upright<W>>(p, tiling, shared.tile)) return;
   const Tile& tile = shared.tile;
   if (threadIdx.x == 0) {  // the listing's barriers come before any use
@@ -155,28 +157,28 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
   }
   W sums[kColumns][kSide];
 
-  const auto describe = [&](int64_t index, const Roi<W>& roi, Window bins, Visit<W>& visit) {
+  const auto describe = [&](int64_t index, const Roi<W>& roi, Window bins, RoiTilePair<W>& pair) {
     const auto [y, x] = align_axes(p, roi, sampling);
-    visit = {{{y.start, y.bin_size, y.share, y.samples}, {x.start, x.bin_size, x.share, x.samples}},
-             static_cast<const T*>(p.pooled) +
-                 Element{index, tile.channels.begin, bins.y.begin, bins.x.begin}.offset(p),
-             {{uint16_t(bins.y.begin), uint16_t(bins.y.size())},
-              {uint16_t(bins.x.begin), uint16_t(bins.x.size())}}};
+    pair = {{{y.start, y.bin_size, y.share, y.samples}, {x.start, x.bin_size, x.share, x.samples}},
+            static_cast<const T*>(p.pooled) +
+                Element{index, tile.channels.begin, bins.y.begin, bins.x.begin}.offset(p),
+            {{uint16_t(bins.y.begin), uint16_t(bins.y.size())},
+             {uint16_t(bins.x.begin), uint16_t(bins.x.size())}}};
     return !tile.cells.within({y.reach(bins.y), x.reach(bins.x)}).empty();
   };
 
-  const auto add_visits = [&](int count) {
-    // A thread loads one bin of eight channels, a visit ahead.
-    const uint32_t thread = thread_afresh();
+  const auto add_pairs = [&](int count) {
+    // A thread loads one bin of eight channels, one RoI-tile pair ahead.
+    const uint32_t thread = reread_thread_index();
     const int lane = thread % kWarp, warp = thread / kWarp, bin = thread % kBins,
               first_channel = thread / kBins * kLoads;
     T values[kLoads];
-    const auto fetch = [&](const Visit<W>& visit) {
+    const auto fetch = [&](const RoiTilePair<W>& pair) {
       const uint32_t channel_bytes = p.bins_y * p.bins_x * sizeof(T);
       const int last = tile.channels.size() - 1;
-      const int i = lesser<int>(bin / kPatchSide, visit.bins[0][1] - 1),
-                j = lesser<int>(bin % kPatchSide, visit.bins[1][1] - 1);
-      const T* grad = cell_at(static_cast<const T*>(visit.first), i * p.bins_x + j, sizeof(T));
+      const int i = lesser<int>(bin / kPatchSide, pair.bins[0][1] - 1),
+                j = lesser<int>(bin % kPatchSide, pair.bins[1][1] - 1);
+      const T* grad = cell_at(static_cast<const T*>(pair.first), i * p.bins_x + j, sizeof(T));
       if (last == kWarp - 1) {
         grad = cell_at(grad, first_channel, channel_bytes);
 #pragma unroll
@@ -184,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
       } else {
 #pragma unroll
         for (int c = 0; c < kLoads; ++c)
-          values[c] = load(cell_at(grad, lesser(pinned(first_channel) + c, last), channel_bytes));
+          values[c] = load(cell_at(grad, lesser(in_register(first_channel) + c, last), channel_bytes));
       }
     };
     // It also works out one weight: the first four warps those down, and the others those across.
@@ -194,14 +196,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
 #pragma unroll 1
     for (int v = 0; v < count; ++v) {
       Stage<W>& stage = shared.stages[sizeof(W) == 8 ? 0 : v % 2];
-      const Visit<W>& visit = shared.list[v];
-      const typename Visit<W>::Axis along = visit.axes[axis];
+      const RoiTilePair<W>& pair = shared.list[v];
+      const typename RoiTilePair<W>::Axis along = pair.axes[axis];
       const auto [cells, size] = shared.sides[axis];
       W weight = 0;
-      if (of_bin < visit.bins[axis][1] && place < cells.size()) {
+      if (of_bin < pair.bins[axis][1] && place < cells.size()) {
         weight =
             AlignAxis<W>{along.start, along.bin_size, along.samples, size, sampling.ratio <= 0, along.share}
-                .weight(visit.bins[axis][0] + of_bin, cells.begin + place);
+                .weight(pair.bins[axis][0] + of_bin, cells.begin + place);
       }
       stage.weights[axis][of_bin][place] = weight;
       const uint32_t reached = __ballot_sync(kAllLanes, weight != 0);
@@ -215,7 +217,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
       for (int k = 0; k < kColumns; ++k) {
         const int x = k * kWarps + warp;
         const uint32_t bins = stage.reached[1][x / 4] >> x % 4 * kPatchSide & 0xff;
-        if (bins) add_column(stage, &stage.grad[0][lane], x, bins, shared.careful, sums[k]);
+        if (bins) add_column(stage, &stage.grad[0][lane], x, bins, shared.exact, sums[k]);
       }
       if (sizeof(W) == 8) __syncthreads();
     }
@@ -225,27 +227,20 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
   for (;;) {
 #pragma unroll
     for (int i = 0; i < kSide * kColumns; ++i) sums[i / kSide][i % kSide] = 0;
-    visit_rois<Upright<W>>(p, tiling, tile, shared.list, describe, add_visits);
-    const bool was_careful = shared.careful;
+    for_each_batch_of_pairs<Upright<W>>(p, tiling, tile, shared.list, describe, add_pairs);
+    const bool was_exact = shared.exact;
     W probe = 0;
 #pragma unroll
     for (int i = 0; i < kSide * kColumns; ++i) probe += sums[i / kSide][i % kSide];
-    if (probe != probe) atomicOr(&shared.spoilt, 1);
+    if (probe != probe) atomicOr(&shared.found_nan, 1);
     __syncthreads();
-    if (was_careful || !shared.spoilt) break;
-    if (threadIdx.x == 0) shared.careful = 1;
+    if (was_exact || !shared.found_nan) break;
+    if (threadIdx.x == 0) shared.exact = 1;
     __syncthreads();
   }
-  with_destination<T>(p, tiling, tile,
-                      [&](auto* slab) { write_tile(slab, p.levels[tile.level], tile, sums, shared); });
-}
-
-// A tile's lanes are its channels, and an empty one is written more slowly than a fill is. Atomics on 16-bit
-// gradients need sums of twice the size, and a pass to round them.
-template <class T>
-bool tiles_pay(const Pooling& p) {
-  if (sizeof(T) == 2 && crowding(p) < 1) return p.channels >= 4;
-  return p.channels >= 16 && p.bins_y * p.bins_x >= 4 && crowding(p) >= 0.01;
+  with_destination<T>(p, tiling, tile, [&](auto* channel_block) {
+    write_tile(channel_block, p.levels[tile.level], tile, sums, shared);
+  });
 }
 
 }  // namespace
@@ -253,7 +248,7 @@ bool tiles_pay(const Pooling& p) {
 void roi_align_backward(const Pooling& p, Sampling sampling, const Queue& queue) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    if (queue.ordered || in_blocks(tiles_pay<T>(p))) {
+    if (queue.ordered || in_blocks(tiles_are_faster<T>(p, tuning::kRoiAlignTiles))) {
       return backward_by_tiles<T, Upright<Work<T>>>(
           roi_align_backward_tiles<T>, kThreads, kWarp, Patches::of(p, kPatchSide),
           [](const Level&) { return std::pair(kSide, kSide); }, p, queue.allocate, queue.stream, sampling);

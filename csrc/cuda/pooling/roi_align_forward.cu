@@ -1,4 +1,4 @@
-// RoIAlign on the forward frame.
+// RoIAlign's taps and accumulator, for the kernels of pooling_forward.cuh.
 #include "cuda/pooling/pooling_forward.cuh"
 #include "cuda/pooling/roi_align.cuh"
 
@@ -20,7 +20,8 @@ struct RoiAlign : AlignElements<Upright<W>> {
     __device__ __forceinline__ void finish(W& probe) const { probe += value; }
   };
 
-  // Every cell that the bin reaches or, if its samples lie further apart, the two cells of each.
+  // The taps are every cell that the bin reaches or, if its samples lie further apart, the two cells of each
+  // sample.
   struct Taps {
     AlignAxis<W> axis;
     int bin, first_cell, count;

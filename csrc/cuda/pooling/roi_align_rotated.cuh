@@ -17,9 +17,10 @@ struct Rotated {
   }
 
   __device__ __forceinline__ static Box<W> bounds(const RotatedRoi<W>& roi) {
-    const Turn<W> turn = turn_of(roi.degrees);
+    const Rotation<W> rotation = rotation_of(roi.degrees);
     const W u = roi.width / 2, v = roi.height / 2;
-    const W x = fabs(u * turn.cos) + fabs(v * turn.sin), y = fabs(u * turn.sin) + fabs(v * turn.cos);
+    const W x = fabs(u * rotation.cos) + fabs(v * rotation.sin),
+            y = fabs(u * rotation.sin) + fabs(v * rotation.cos);
     return {roi.x - x, roi.y - y, roi.x + x, roi.y + y};
   }
 };
@@ -78,8 +79,8 @@ struct RotatedElements : Linear<Rotated<W>> {
     return true;
   }
 
-  __device__ __forceinline__ void spread(const Pooling& p, const RotatedRoi<W>& roi, Element element,
-                                         W* plane, W grad) const {
+  __device__ __forceinline__ void add_gradient(const Pooling& p, const RotatedRoi<W>& roi, Element element,
+                                               W* plane, W grad) const {
     const uint32_t cell_bytes = cell_bytes_of<W>(p.levels[roi.level]);
     for_each_sample(p, roi, element, [&](const Corners<W>& corners) {
       each<4>([&](int i) {

@@ -1,5 +1,5 @@
-// The gradient of rotated RoIAlign, on the gathering frame. A cell turned into the box's frame is near only a
-// few bins, and its weight in each comes from the forward pass's own sample positions.
+// The gradient of rotated RoIAlign, for the kernel of pooling_gather.cuh. A cell, once rotated into the box's
+// frame, is near only a few bins. Its weight in each comes from the forward pass's own sample positions.
 #include "cuda/pooling/pooling_gather.cuh"
 #include "cuda/pooling/roi_align.cuh"
 #include "cuda/pooling/roi_align_rotated.cuh"
@@ -32,7 +32,7 @@ struct alignas(16) Finder {
             adaptive && !axis.takes_all() ? lesser(samples, W(6)) : samples};
   }
 
-  // Of a cell, given from the centre of the box.
+  // Gives the place of a cell from its offset to the centre of the box.
   __device__ __forceinline__ W place(W y, W x) const { return fma(y, per_y, fma(x, per_x, centre)); }
 
   __device__ __forceinline__ Span samples_near(W place, int bin, int samples) const {
@@ -42,30 +42,30 @@ struct alignas(16) Finder {
 
 template <class W>
 struct RotatedGather : RotatedElements<W> {
-  struct Visit {
+  struct RoiTilePair {
     Finder<W> down, across;
     alignas(16) RotatedGrid<W> grid;
   };
 
   __device__ __forceinline__ Window describe(const Pooling& p, const RotatedRoi<W>& roi, Window bins,
-                                             Visit& visit) const {
+                                             RoiTilePair& pair) const {
     const RotatedGrid<W> grid = rotated_grid(p, roi, this->ratio);
-    const W sin = grid.turn.sin, cos = grid.turn.cos, rounding = sizeof(W) == 8 ? 2e-15 : 1e-6;
+    const W sin = grid.rotation.sin, cos = grid.rotation.cos, rounding = sizeof(W) == 8 ? 2e-15 : 1e-6;
     const W radius = (fabs(sin) + fabs(cos)) * W(1.001) + fabs(roi.x) * rounding + fabs(roi.y) * rounding +
                      fabs(roi.width) * rounding + fabs(roi.height) * rounding;
-    visit.grid = grid;
-    visit.down = Finder<W>::of(grid.v, this->ratio <= 0, cos, sin, radius);
-    visit.across = Finder<W>::of(grid.u, this->ratio <= 0, -sin, cos, radius);
+    pair.grid = grid;
+    pair.down = Finder<W>::of(grid.v, this->ratio <= 0, cos, sin, radius);
+    pair.across = Finder<W>::of(grid.u, this->ratio <= 0, -sin, cos, radius);
     return grid.reach(bins);
   }
 
   template <class Add>
-  __device__ __forceinline__ void for_each_bin(const Pooling& p, const Visit& visit, int y, int x,
+  __device__ __forceinline__ void for_each_bin(const Pooling& p, const RoiTilePair& pair, int y, int x,
                                                Add add) const {
-    const RotatedGrid<W>& grid = visit.grid;
+    const RotatedGrid<W>& grid = pair.grid;
     const auto place = [&](const Finder<W>& finder) { return finder.place(W(y) - grid.y, W(x) - grid.x); };
-    const Span bins_y = around(place(visit.down), visit.down.bin_reach, p.bins_y);
-    const Span bins_x = around(place(visit.across), visit.across.bin_reach, p.bins_x);
+    const Span bins_y = around(place(pair.down), pair.down.bin_reach, p.bins_y);
+    const Span bins_x = around(place(pair.across), pair.across.bin_reach, p.bins_x);
     if (bins_x.empty()) return;
     // One loop, so that a warp goes round only as often as its busiest lane.
 #pragma unroll 1
@@ -73,14 +73,14 @@ struct RotatedGather : RotatedElements<W> {
       W sum = 0;
       const auto add_sample = [&](int row, int column) {
         const W at_v = grid.v.position(bin_y, row), at_u = grid.u.position(bin_x, column);
-        sum = fma(weight_on(W(y), settled(grid.y_of(at_v, at_u), W(grid.height))),
-                  weight_on(W(x), settled(grid.x_of(at_v, at_u), W(grid.width))), sum);
+        sum = fma(weight_on(W(y), clamp_sample(grid.y_of(at_v, at_u), W(grid.height))),
+                  weight_on(W(x), clamp_sample(grid.x_of(at_v, at_u), W(grid.width))), sum);
       };
       if (this->ratio == 2) {
         each<4>([&](int i) { add_sample(i / 2, i % 2); });
       } else {
-        const Span rows = visit.down.samples_near(place(visit.down), bin_y, grid.v.samples);
-        const Span columns = visit.across.samples_near(place(visit.across), bin_x, grid.u.samples);
+        const Span rows = pair.down.samples_near(place(pair.down), bin_y, grid.v.samples);
+        const Span columns = pair.across.samples_near(place(pair.across), bin_x, grid.u.samples);
 #pragma unroll 1
         for (int row = rows.begin; row < rows.end; ++row) {
 #pragma unroll 1
@@ -93,20 +93,13 @@ struct RotatedGather : RotatedElements<W> {
   }
 };
 
-// Weights take as long for one channel as for a slab. Atomics on 16-bit gradients need sums of twice the
-// size, and a pass to round them.
-template <class T>
-bool gathering_pays(const Pooling& p) {
-  if (sizeof(T) == 2 && crowding(p) < 1) return p.channels >= 4;
-  return p.channels >= 8 && p.bins_y * p.bins_x >= 4 && crowding(p) >= 0.01;
-}
-
 }  // namespace
 
 void roi_align_rotated_backward(const Pooling& p, int ratio, const Queue& queue) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    linear_backward<T>(p, RotatedGather<Work<T>>{{{}, ratio}}, gathering_pays<T>(p), queue);
+    linear_backward<T>(p, RotatedGather<Work<T>>{{{}, ratio}},
+                       tiles_are_faster<T>(p, tuning::kRoiAlignRotatedTiles), queue);
   });
 }
 

@@ -1,18 +1,20 @@
-// Rotated RoIAlign on the forward frame. Its bins are not separable, so it has poolers of its own. Both give
-// a row of bins to a warp, and read cells of weight 0 too: a NaN sends the block to the exact rule.
+// Rotated RoIAlign, for the kernels of pooling_forward.cuh. Its bins are not separable, so it has two poolers
+// of its own. Both give a row of bins to a warp, and read cells of weight 0 too, so a NaN sends the block to
+// the exact rule.
 #include "cuda/pooling/pooling_forward.cuh"
 #include "cuda/pooling/roi_align_rotated.cuh"
 
 namespace roiops::cuda {
 namespace {
 
-// Along a side of a bin. Beyond it most samples may be off the map, and the exact rule leaves those out.
+// The most samples along a side of a bin that a pooler takes. Beyond it most samples may be off the map, and
+// the exact rule leaves those out.
 constexpr int kMaxSamples = 64;
 
 template <class W>
 struct Placed {
   alignas(16) RotatedGrid<W> grid;
-  const void* slab;  // the plane of its first channel
+  const void* channel_block;  // the plane of its first channel
   int level;
 };
 
@@ -41,13 +43,13 @@ __device__ __forceinline__ void add_cells(const Corners<W, kCount>& corners, Rea
   });
 }
 
-// For channel-last maps. Half a warp takes a bin, with 16 bytes of channels to a lane.
+// The pooler for channel-last maps. Half a warp takes a bin, with 16 bytes of channels to a lane.
 template <class T>
 struct ByPacks {
   using W = Work<T>;
   using Layout = ChannelLast<T>;
   using Tables = Placed<W>;
-  static constexpr int kSlab = Layout::kSlab, kBlocks = sizeof(T) == 8 ? 1 : 4;
+  static constexpr int kChannelsPerBlock = Layout::kChannelsPerBlock, kBlocks = sizeof(T) == 8 ? 1 : 4;
 
   __device__ __forceinline__ static void pool(const Pooling& p, const RotatedElements<W>& op,
                                               const Patch& patch, ForwardShared<T, ByPacks>& shared) {
@@ -57,7 +59,7 @@ struct ByPacks {
     if (warp >= patch.bins.y.size() || c >= patch.count) return;
     const RotatedGrid<W> grid = shared.tables.grid;
     const Level& level = p.levels[shared.tables.level];
-    const Layout read(static_cast<const T*>(shared.tables.slab) + c, level, 0);
+    const Layout read(static_cast<const T*>(shared.tables.channel_block) + c, level, 0);
     W probe = 0;
 #pragma unroll 1
     for (int bin = lane / Layout::kLanes; bin < patch.bins.x.size(); bin += kWarp / Layout::kLanes) {
@@ -81,17 +83,17 @@ struct ByPacks {
   }
 };
 
-// For any other layout, and made for contiguous rows. A line of samples crosses the rows of the map, so
-// reading them in place would take a sector for each value. The block first finds the run of cells that its
-// samples touch in each row: their footprint. It copies that to shared memory four channels at a time, with
-// lanes along the rows. Four lanes then share a bin's samples. Samples too far apart for that are read in
-// place.
+// The pooler for any other layout, which is fastest on contiguous rows. A line of samples crosses the rows of
+// the map, so reading them in place would take a sector for each value. The block first finds the run of
+// cells that its samples touch in each row, which is their footprint. It copies that to shared memory four
+// channels at a time, with lanes along the rows. Four lanes then share a bin's samples. Samples too far apart
+// for that are read in place.
 template <class T>
 struct ByFootprint {
   using W = Work<T>;
   using Layout = Planar<T>;
   // Fewer channels repay the footprint less, and more push each other out of the L2 cache.
-  static constexpr int kSlab = 24, kBlocks = sizeof(T) == 8 ? 1 : 4;
+  static constexpr int kChannelsPerBlock = 24, kBlocks = sizeof(T) == 8 ? 1 : 4;
   static constexpr int kChannels = Layout::kChannels, kRows = 2 * kWarp, kSlotsByThread = 4;
 
   // Row y of the map is entry y % kRows, whose run takes in all between the rows that share it.
@@ -119,7 +121,7 @@ struct ByFootprint {
       const uint32_t row = 2 * threadIdx.x;
       uint32_t sizes[2];
       each<2>([&](int i) { sizes[i] = end[row + i] ? lesser(end[row + i] - first[row + i], 1u << 16) : 0; });
-      uint32_t slot = sum_up_to_lane(sizes[0] + sizes[1]) - sizes[0] - sizes[1];
+      uint32_t slot = warp_inclusive_sum(sizes[0] + sizes[1]) - sizes[0] - sizes[1];
       each<2>([&](int i) { shift[row + i] = slot - first[row + i], filled[row + i] = slot += sizes[i]; });
     }
 
@@ -149,7 +151,7 @@ struct ByFootprint {
   template <bool kInPairs = false, class Body>
   __device__ __forceinline__ static void for_each_sample(const RotatedGrid<W>& grid, const Patch& patch,
                                                          Body body) {
-    const uint32_t thread = thread_afresh();
+    const uint32_t thread = reread_thread_index();
     const int y = patch.bins.y.begin + thread / kWarp, x = patch.bins.x.begin + thread % kWarp / 4;
     if (y >= patch.bins.y.end || x >= patch.bins.x.end) return;
 #pragma unroll 1
@@ -174,7 +176,7 @@ struct ByFootprint {
     __syncthreads();
 
     const auto from_map = [&](int c) {
-      return Layout(static_cast<const T*>(tables.slab), p.levels[tables.level], patch.count, c);
+      return Layout(static_cast<const T*>(tables.channel_block), p.levels[tables.level], patch.count, c);
     };
     const auto from_slots = [&](uint32_t slot) { return tables.slots[slot]; };
     T* staged = &shared.staged[lane % 4][warp * patch.pitch + lane / 4];

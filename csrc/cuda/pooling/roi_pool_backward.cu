@@ -1,13 +1,14 @@
-// The gradient of RoI max pooling. A block owns a tile of eight channels in shared memory, as large as still
-// lets four blocks share 96 KB, so that most bins are read by one block alone. Lanes take the bins of a
-// patch, which are neighbours in the pooled gradient.
+// The gradient of RoI max pooling. A block owns a tile of 640 cells of eight channels in shared memory. That
+// is as large as still lets four blocks share 96 KB, so that most bins are read by one block alone. Lanes
+// take the bins of a patch, which are adjacent in the pooled gradient. They add with shared atomics, or in
+// the order of the lanes if the call must be deterministic.
 #include "common/pooling/roi_pool.h"
 #include "cuda/pooling/pooling_tiles.cuh"
 
 namespace roiops::cuda {
 namespace {
 
-// For calls with too few channels to occupy a tile's warps.
+// A thread takes each pooled value, for calls with too few channels, bins or RoIs to occupy a tile's warps.
 template <class T, class Entry>
 __global__ void __launch_bounds__(kElementThreads)
     roi_pool_backward_atomic(const __grid_constant__ Pooling p, const Entry* argmax,
@@ -32,7 +33,7 @@ constexpr int kCells = 640;
 // With the padding, 8 channels of 4 cells lie in 32 banks.
 constexpr int kPlane = kCells + 4;
 
-struct alignas(16) Visit {
+struct alignas(16) RoiTilePair {
   int64_t roi_start;  // in the pooled gradient and in the argmax
   uint32_t first_bin;
   uint16_t rows, columns;
@@ -42,7 +43,7 @@ template <class W>
 struct Shared {
   alignas(16) W sums[kChannels][kPlane];
   Tile tile;
-  VisitList<Visit> list;
+  PairList<RoiTilePair> list;
 };
 
 // Adds in the order of the lanes. To find which lanes share a cell, it lends the cell itself to an atomic.
@@ -86,44 +87,45 @@ struct Channel {
     const int channel = lesser(tile.channels.begin + c, tile.channels.end - 1), bins = p.bins_y * p.bins_x;
     const ArgmaxRun run = argmax_run(0, channel, p.channels, bins);
     const Tiling::OfLevel& shape = tiling.levels[tile.level];
-    grad = pinned(static_cast<const T*>(p.pooled) + int64_t{channel} * bins);
-    winners = pinned(argmax + run.first);
-    winner_bytes = pinned<uint32_t>(run.step * sizeof(Entry));
+    grad = in_register(static_cast<const T*>(p.pooled) + int64_t{channel} * bins);
+    winners = in_register(argmax + run.first);
+    winner_bytes = in_register<uint32_t>(run.step * sizeof(Entry));
     width = shape.width;
-    columns = pinned(tile.cells.x.size()), pitch = shape.columns.value;
+    columns = in_register(tile.cells.x.size()), pitch = shape.columns.value;
     first_cell =
-        pinned(p.levels[tile.level].first_cell + tile.cells.y.begin * width.value + tile.cells.x.begin);
-    span = pinned((tile.cells.y.size() - 1) * width.value + columns);
+        in_register(p.levels[tile.level].first_cell + tile.cells.y.begin * width.value + tile.cells.x.begin);
+    span = in_register((tile.cells.y.size() - 1) * width.value + columns);
   }
 
   // Whether a cell is in the tile, and where. kNoCell is past the last.
   __device__ __forceinline__ bool find(uint32_t cell, uint32_t& place) const {
     uint32_t row = cell - first_cell;
     const bool near = row < span;
-    const uint32_t column = width.take(row);
+    const uint32_t column = width.divmod(row);
     place = row * pitch + column;
     return near & (column < columns);
   }
 };
 
-// A warp takes a visit, with a lane for each bin in all channels. Neighbouring bins often share a winner, and
-// an atomic in shared memory tries again for each lane that it collides with. So neighbours go through the
-// channels in different orders.
+// A warp takes a RoI-tile pair, with a lane for each bin in all channels. Neighbouring bins often share a
+// winner, and an atomic in shared memory tries again for each lane that it collides with. So neighbours go
+// through the channels in different orders.
 template <bool kWholeRows, class T, class Entry>
 __device__ __forceinline__ void add_in_any_order(const Pooling& p, const Channel<T, Entry>& first,
-                                                 const VisitList<Visit>& visits, int count) {
+                                                 const PairList<RoiTilePair>& pairs, int count) {
   constexpr int kPerLoad = 16 / sizeof(Entry);
-  const uint32_t row = pinned(threadIdx.x % kWarp / kPatchSide), column = pinned(threadIdx.x % kPatchSide);
-  const uint32_t order = pinned((column + row * 3) % kChannels),
-                 channel_bytes = pinned<uint32_t>(p.bins_y * p.bins_x * sizeof(T));
+  const uint32_t row = in_register(threadIdx.x % kWarp / kPatchSide),
+                 column = in_register(threadIdx.x % kPatchSide);
+  const uint32_t order = in_register((column + row * 3) % kChannels),
+                 channel_bytes = in_register<uint32_t>(p.bins_y * p.bins_x * sizeof(T));
 #pragma unroll 1
   for (int v = threadIdx.x / kWarp; v < count; v += kThreads / kWarp) {
-    const Visit visit = visits[v];
-    if (row >= visit.rows || column >= visit.columns) continue;
-    const uint32_t bin = visit.first_bin + row * p.bins_x + column;
-    const T* grad = cell_at(first.grad + visit.roi_start, bin, sizeof(T));
+    const RoiTilePair pair = pairs[v];
+    if (row >= pair.rows || column >= pair.columns) continue;
+    const uint32_t bin = pair.first_bin + row * p.bins_x + column;
+    const T* grad = cell_at(first.grad + pair.roi_start, bin, sizeof(T));
     const auto* winners = reinterpret_cast<const Pack<Entry, kPerLoad>*>(
-        cell_at(first.winners + visit.roi_start, bin, first.winner_bytes));
+        cell_at(first.winners + pair.roi_start, bin, first.winner_bytes));
     Pack<Entry, kPerLoad> packs[kChannels / kPerLoad];
     T values[kChannels];
     uint32_t cells[kChannels];
@@ -151,12 +153,12 @@ __device__ __forceinline__ void add_in_any_order(const Pooling& p, const Channel
   }
 }
 
-// A warp takes all visits for one channel, with a lane for each bin.
+// A warp takes all RoI-tile pairs for one channel, with a lane for each bin.
 template <class T, class Entry>
 __device__ __forceinline__ void add_in_fixed_order(const Pooling& p, const Channel<T, Entry>& channel,
-                                                   const VisitList<Visit>& visits, int count) {
+                                                   const PairList<RoiTilePair>& pairs, int count) {
   const uint32_t row = threadIdx.x % kWarp / kPatchSide, column = threadIdx.x % kPatchSide,
-                 bin = pinned(row * p.bins_x + column);
+                 bin = in_register(row * p.bins_x + column);
   in_runs(count, [&](int first, auto run) {
     constexpr int kRun = decltype(run)::value;
     T values[kRun];
@@ -164,11 +166,11 @@ __device__ __forceinline__ void add_in_fixed_order(const Pooling& p, const Chann
     bool present[kRun];
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const Visit visit = visits[first + i];
-      present[i] = (row < visit.rows) & (column < visit.columns);
-      const uint32_t mine = visit.first_bin + (present[i] ? bin : 0);
-      values[i] = load(cell_at(channel.grad + visit.roi_start, mine, sizeof(T)));
-      cells[i] = load_number(cell_at(channel.winners + visit.roi_start, mine, channel.winner_bytes));
+      const RoiTilePair pair = pairs[first + i];
+      present[i] = (row < pair.rows) & (column < pair.columns);
+      const uint32_t mine = pair.first_bin + (present[i] ? bin : 0);
+      values[i] = load(cell_at(channel.grad + pair.roi_start, mine, sizeof(T)));
+      cells[i] = load_number(cell_at(channel.winners + pair.roi_start, mine, channel.winner_bytes));
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
@@ -192,15 +194,15 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)
   const Tile& tile = shared.tile;
   const Level& level = p.levels[tile.level];
 
-  const auto describe = [&](int64_t index, const Roi<W>& roi, Window bins, Visit& visit) {
-    visit = {Element{index, 0, 0, 0}.offset(p), static_cast<uint32_t>(bins.y.begin * p.bins_x + bins.x.begin),
-             static_cast<uint16_t>(bins.y.size()), static_cast<uint16_t>(bins.x.size())};
+  const auto describe = [&](int64_t index, const Roi<W>& roi, Window bins, RoiTilePair& pair) {
+    pair = {Element{index, 0, 0, 0}.offset(p), static_cast<uint32_t>(bins.y.begin * p.bins_x + bins.x.begin),
+            static_cast<uint16_t>(bins.y.size()), static_cast<uint16_t>(bins.x.size())};
     return !tile.cells
                 .within({pool_axis(roi.box.y1, roi.box.y2, p.bins_y, level.height).cells(bins.y),
                          pool_axis(roi.box.x1, roi.box.x2, p.bins_x, level.width).cells(bins.x)})
                 .empty();
   };
-  visit_rois<Upright<W>>(p, tiling, tile, shared.list, describe, [&](int count) {
+  for_each_batch_of_pairs<Upright<W>>(p, tiling, tile, shared.list, describe, [&](int count) {
     const int c = kOrdered ? warp : 0;
     if (c >= tile.channels.size()) return;
     const Channel<T, Entry> channel(p, tiling, tile, argmax, c, shared.sums[c]);
@@ -214,11 +216,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)
   const bool channel_last = is_channel_last(level);
   const int c = channel_last ? lane % kChannels : warp, pitch = tiling.levels[tile.level].columns.value;
   if (c >= tile.channels.size()) return;
-  with_destination<T>(p, tiling, tile, [&](auto* slab) {
-    using Out = std::remove_pointer_t<decltype(slab)>;
-    Out* plane = slab + c * level.channel_stride;
-    const uint32_t cell_bytes = cell_bytes_of<Out>(level), width = pinned(level.width),
-                   rows = pinned(tile.cells.y.size());
+  with_destination<T>(p, tiling, tile, [&](auto* channel_block) {
+    using Out = std::remove_pointer_t<decltype(channel_block)>;
+    Out* plane = channel_block + c * level.channel_stride;
+    const uint32_t cell_bytes = cell_bytes_of<Out>(level), width = in_register(level.width),
+                   rows = in_register(tile.cells.y.size());
 #pragma unroll 1
     for (int x = channel_last ? threadIdx.x / kChannels : lane; x < tile.cells.x.size(); x += kWarp) {
       uint32_t cell = tile.cells.y.begin * width + tile.cells.x.begin + x;
@@ -234,25 +236,22 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)
   });
 }
 
-// Whole rows of a narrow map, or else 32 columns, in bands of equal height.
+// A tile is whole rows of a narrow map, or else 32 columns, in bands of equal height.
 std::pair<int, int> tile_shape(const Level& level) {
   const int columns = level.width <= 2 * kWarp ? level.width : kWarp;
   return {ceil_div(level.height, ceil_div(level.height, kCells / columns)), columns};
 }
 
-// A bin is only one atomic, so tiles must be busier here than for RoIAlign, most of all where the atomics
-// stay in the L2 cache. Atomics on 16-bit gradients need sums of twice the size, and a pass to round them.
 template <class T>
-bool tiles_pay(const Pooling& p) {
-  if (sizeof(T) == 2 && crowding(p) < 1) return p.channels >= 8;
+tuning::TileMinimums tile_minimums(const Pooling& p) {
   const bool cached = elements_in(p, p.levels[0]) * sizeof(Work<T>) <=
                       static_cast<size_t>(device_attribute(cudaDevAttrL2CacheSize));
-  return p.channels >= 32 && p.bins_y * p.bins_x >= 16 && crowding(p) >= (cached ? 0.3 : 0.02);
+  return cached ? tuning::kRoiPoolTilesInL2 : tuning::kRoiPoolTiles;
 }
 
 template <class T, class Entry>
 void backward(const Pooling& p, const Entry* argmax, bool ordered, const Allocate& allocate, Stream stream) {
-  if (ordered || in_blocks(tiles_pay<T>(p))) {
+  if (ordered || in_blocks(tiles_are_faster<T>(p, tile_minimums<T>(p)))) {
     const bool any_order =
         !ordered && p.channels % kChannels == 0 && reinterpret_cast<uintptr_t>(argmax) % 16 == 0;
     return backward_by_tiles<T, Upright<Work<T>>>(

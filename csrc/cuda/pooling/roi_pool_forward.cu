@@ -1,4 +1,5 @@
-// RoI max pooling on the forward frame.
+// RoI max pooling's taps and accumulator, for the kernels of pooling_forward.cuh. A winner is the cell that
+// holds a bin's maximum.
 #include "common/pooling/roi_pool.h"
 #include "cuda/pooling/pooling_forward.cuh"
 
@@ -88,8 +89,9 @@ struct RoiPool : Upright<W> {
   __device__ __forceinline__ auto recorder(const Pooling& p, Element element, int level) const {
     if constexpr (kRecord) {
       const ArgmaxRun run = argmax_run(element.roi, element.channel, p.channels, p.bins_y * p.bins_x);
-      return Recorder{pinned(argmax.at(run.first + int64_t{element.bin(p)} * run.step)), pinned(run.step),
-                      pinned(p.levels[level].first_cell), p.channels - element.channel, argmax.narrow};
+      return Recorder{in_register(argmax.at(run.first + int64_t{element.bin(p)} * run.step)),
+                      in_register(run.step), in_register(p.levels[level].first_cell),
+                      p.channels - element.channel, argmax.narrow};
     } else {
       return NoRecorder{};
     }

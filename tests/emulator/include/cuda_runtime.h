@@ -56,7 +56,8 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
 
 namespace emulator {
 
-cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+cudaError_t run_grid(const cudaLaunchConfig_t& config, const void* kernel,
+                     const std::function<void()>& thread);
 // The block's shared memory, poisoned when the block starts.
 void* shared_memory(size_t bytes);
 void block_barrier(int line);
@@ -78,7 +79,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                Arguments&&... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's parameters are limited to 4 KB");
   const std::tuple<Parameters...> copies(arguments...);
-  return emulator::run_grid(*config, [&] { std::apply(kernel, copies); });
+  return emulator::run_grid(*config, reinterpret_cast<const void*>(kernel),
+                            [&] { std::apply(kernel, copies); });
 }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_barrier(line); }

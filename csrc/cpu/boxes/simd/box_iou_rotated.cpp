@@ -1,6 +1,6 @@
-// One side's boxes lie in the lanes, and meet the other side's one at a time. Most vectors are ruled out by
-// their upright bounds.
-#include "cpu/boxes/rotated_kernels.h"
+// The boxes of one set lie in the lanes, and are compared with those of the other set one at a time. Most
+// vectors are ruled out by their upright bounds.
+#include "common/boxes/box_iou_rotated.h"
 #include "cpu/boxes/simd/rotated_boxes.h"
 
 namespace roiops::cpu::ROIOPS_ISA {
@@ -13,17 +13,17 @@ struct Block {
 
   __attribute__((noinline)) Block(const RotatedBox<W>* from, int64_t left)
       : count(lesser<int64_t>(left, kSize)) {
-    TurnedBox<W*> to = boxes();
+    PreparedBox<W*> to = boxes();
     Box<W*> to_bounds = bounds();
     for (int i = 0; i < count; i += kLanes<W>) {
-      const TurnedLanes<W> some = load_turned(from + i, count - i);
+      const PreparedLanes<W> some = load_prepared(from + i, count - i);
       const auto put = [&](W* column, Vector<W> field) { store(column + i, field); };
       each_field(to, some, put), each_field(to_bounds, roiops::bounds(some), put);
     }
   }
 
   ROIOPS_INLINE Box<W*> bounds() { return columns_from<Box>(values, kPitch); }
-  ROIOPS_INLINE TurnedBox<W*> boxes() { return columns_from<TurnedBox>(values + 4 * kPitch, kPitch); }
+  ROIOPS_INLINE PreparedBox<W*> boxes() { return columns_from<PreparedBox>(values + 4 * kPitch, kPitch); }
 
   alignas(Vector<W>) W values[11 * kPitch];
   const int count;
@@ -36,7 +36,7 @@ void fill_block(Block<W>& singles, Block<W>& laned, Over over, W* out, int64_t s
   const int count = laned.count;
   for (int i = 0; i < singles.count; ++i, out += single_stride) {
     const Box<Vector<W>> around = in_every_lane(box_at(singles.bounds(), i));
-    const TurnedLanes<W> box = in_every_lane(box_at(singles.boxes(), i));
+    const PreparedLanes<W> box = in_every_lane(box_at(singles.boxes(), i));
     // Listing the vectors first saves a branch that cannot be predicted.
     int near[Block<W>::kSize / kLanes<W>], found = 0;
     for (int j = 0; j < count; j += kLanes<W>) {
@@ -92,25 +92,26 @@ void tile_overlaps(const RotatedIou& p, const PairTile& tile) {
 template <class W>
 using Gradients = RotatedBox<Vector<W>>;
 
-// Lane by lane, what `overlap_gradient` gives.
+// Computes `overlap_gradient` in each lane.
 template <class W>
-__attribute__((noinline)) Gradients<W> gradients(const TurnedLanes<W>& first, const TurnedLanes<W>& second,
-                                                 Over over, const Vector<W>& grad) {
+__attribute__((noinline)) Gradients<W> gradients(const PreparedLanes<W>& first,
+                                                 const PreparedLanes<W>& second, Over over,
+                                                 const Vector<W>& grad) {
   const Overlap<Vector<W>> estimate = estimates<W>(first, second, over);
   Gradients<W> g{};
   if (in_some_lane(estimate.ratio > 0))
     g = weighted(estimate_gradient(first, second, over, estimate.ratio), grad, estimate.ratio);
   if constexpr (sizeof(W) == 4) {
-    if (const auto doubted = estimate.doubt > 0; in_some_lane(doubted)) {
+    if (const auto needs_doubles = estimate.needs_doubles > 0; in_some_lane(needs_doubles)) {
       Gradients<double> exact[2];
       for (int half = 0; half < 2; ++half)
         exact[half] =
             gradients<double>(half_of(first, half), half_of(second, half), over, half_of(grad, half));
       const auto &low = exact[0], &high = exact[1];
-      g = {doubted ? joined(low.x, high.x) : g.x, doubted ? joined(low.y, high.y) : g.y,
-           doubted ? joined(low.width, high.width) : g.width,
-           doubted ? joined(low.height, high.height) : g.height,
-           doubted ? joined(low.degrees, high.degrees) : g.degrees};
+      g = {needs_doubles ? joined(low.x, high.x) : g.x, needs_doubles ? joined(low.y, high.y) : g.y,
+           needs_doubles ? joined(low.width, high.width) : g.width,
+           needs_doubles ? joined(low.height, high.height) : g.height,
+           needs_doubles ? joined(low.degrees, high.degrees) : g.degrees};
     }
   }
   return g;
@@ -141,7 +142,7 @@ void tile_gradients(const RotatedIouGradient& p, const PairTile& tile) {
       for (int i = 0; i < rows.count; i += kLanes<W>) {
         const int count = lesser(kLanes<W>, rows.count - i);
         const W* grads = static_cast<const W*>(p.grad) + tile.image * p.image_stride + (row + i) * row_stride;
-        const TurnedLanes<W> boxes = load_boxes(rows.boxes(), i);
+        const PreparedLanes<W> boxes = load_boxes(rows.boxes(), i);
         Gradients<W> sum{};
         if (paired) {
           sum = gradients<W>(boxes, load_boxes(others.boxes(), i), p.over,
@@ -178,6 +179,6 @@ void gradients_of(const RotatedIouGradient& p, const PairTile& tile) {
 
 }  // namespace
 
-extern const RotatedKernels kRotatedKernels{overlaps_of, gradients_of};
+extern const BoxIouRotatedKernels kBoxIouRotated{overlaps_of, gradients_of};
 
 }  // namespace roiops::cpu::ROIOPS_ISA

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cpu/boxes/box_columns.h"
-#include "cpu/boxes/kernels.h"
 #include "cpu/simd/vector.h"
 
 namespace roiops::cpu::ROIOPS_ISA {
@@ -34,22 +33,6 @@ ROIOPS_INLINE void in_blocks(const void* boxes, int64_t begin, int64_t end, Body
     }
     body(BoxColumns<W>{x1, y1, x2, y2}, first, count);
   }
-}
-
-template <class W>
-void box_iou_rows(const BoxIou p, int64_t begin_row, int64_t end_row) {
-  in_blocks<W>(p.second, 0, p.columns, [&](const BoxColumns<W>& boxes, int64_t first, int count) {
-    for (int64_t row = begin_row; row < end_row; ++row) {
-      const Box<Vector<W>> box = in_every_lane(proper_or_point(static_cast<const Box<W>*>(p.first)[row]));
-      W* out = static_cast<W*>(p.out) + row * p.columns + first;
-      for (int i = 0; i < count; i += kLanes<W>)
-        store_up_to(out + i, iou(box, load_boxes(boxes, i)), count - i);
-    }
-  });
-}
-
-inline void box_iou(const BoxIou& p, int64_t begin_row, int64_t end_row) {
-  with_work_type(p.dtype, [&](auto zero) { box_iou_rows<decltype(zero)>(p, begin_row, end_row); });
 }
 
 }  // namespace roiops::cpu::ROIOPS_ISA

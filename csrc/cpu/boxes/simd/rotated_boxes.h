@@ -6,7 +6,7 @@
 namespace roiops::cpu::ROIOPS_ISA {
 
 template <class W>
-using TurnedLanes = TurnedBox<Vector<W>>;
+using PreparedLanes = PreparedBox<Vector<W>>;
 
 // Whether a comparison held in some lane.
 template <class Mask>
@@ -24,7 +24,7 @@ ROIOPS_INLINE bool in_some_lane(Mask mask) {
 
 // Prepares up to a vector of boxes. Lanes past `count` are empty.
 template <class W>
-ROIOPS_INLINE TurnedLanes<W> load_turned(const RotatedBox<W>* boxes, int64_t count) {
+ROIOPS_INLINE PreparedLanes<W> load_prepared(const RotatedBox<W>* boxes, int64_t count) {
   W x[kLanes<W>] = {}, y[kLanes<W>] = {}, width[kLanes<W>] = {}, height[kLanes<W>] = {},
     degrees[kLanes<W>] = {};
   const auto take = [&](int i) {
@@ -37,9 +37,9 @@ ROIOPS_INLINE TurnedLanes<W> load_turned(const RotatedBox<W>* boxes, int64_t cou
     for (int i = 0; i < count; ++i) take(i);
   }
   if (in_some_lane(rotated::magnitude(load(degrees)) >= W(0x1p20))) {
-    for (W& angle : degrees) angle = within_few_turns(angle);
+    for (W& angle : degrees) angle = reduce_angle(angle);
   }
-  return turned_of_few<Vector<W>>({load(x), load(y), load(width), load(height), load(degrees)});
+  return prepare_reduced<Vector<W>>({load(x), load(y), load(width), load(height), load(degrees)});
 }
 
 // One half of a vector of floats, as doubles.
@@ -49,9 +49,9 @@ ROIOPS_INLINE Vector<double> half_of(const Vector<float>& value, int half) {
   return __builtin_convertvector(part, Vector<double>);
 }
 
-ROIOPS_INLINE TurnedLanes<double> half_of(const TurnedLanes<float>& box, int half) {
-  return turned_again(half_of(box.x, half), half_of(box.y, half), half_of(box.half_width, half),
-                      half_of(box.half_height, half), half_of(box.degrees, half));
+ROIOPS_INLINE PreparedLanes<double> half_of(const PreparedLanes<float>& box, int half) {
+  return prepare_in_doubles(half_of(box.x, half), half_of(box.y, half), half_of(box.half_width, half),
+                            half_of(box.half_height, half), half_of(box.degrees, half));
 }
 
 ROIOPS_INLINE Vector<float> joined(Vector<double> low, Vector<double> high) {
@@ -60,24 +60,24 @@ ROIOPS_INLINE Vector<float> joined(Vector<double> low, Vector<double> high) {
   return load_bits<Vector<float>>(halves);
 }
 
-// The one copy of the geometry's long code.
+// The geometry's code is long, so this is its only copy.
 template <class W>
-__attribute__((noinline)) Overlap<Vector<W>> estimates(const TurnedLanes<W>& first,
-                                                       const TurnedLanes<W>& second, Over over) {
+__attribute__((noinline)) Overlap<Vector<W>> estimates(const PreparedLanes<W>& first,
+                                                       const PreparedLanes<W>& second, Over over) {
   return estimate_overlap(first, second, over);
 }
 
 template <class W>
-ROIOPS_INLINE Vector<W> overlaps(const TurnedLanes<W>& first, const TurnedLanes<W>& second, Over over) {
+ROIOPS_INLINE Vector<W> overlaps(const PreparedLanes<W>& first, const PreparedLanes<W>& second, Over over) {
   const Overlap<Vector<W>> estimate = estimates<W>(first, second, over);
   if constexpr (sizeof(W) == 4) {
-    if (in_some_lane(estimate.doubt > 0)) {
+    if (in_some_lane(estimate.needs_doubles > 0)) {
       Vector<double> exact[2] = {};
       for (int half = 0; half < 2; ++half) {
-        if (in_some_lane(half_of(estimate.doubt, half) > 0))
+        if (in_some_lane(half_of(estimate.needs_doubles, half) > 0))
           exact[half] = estimates<double>(half_of(first, half), half_of(second, half), over).ratio;
       }
-      return estimate.doubt > 0 ? joined(exact[0], exact[1]) : estimate.ratio;
+      return estimate.needs_doubles > 0 ? joined(exact[0], exact[1]) : estimate.ratio;
     }
   }
   return estimate.ratio;

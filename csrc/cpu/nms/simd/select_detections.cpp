@@ -1,6 +1,7 @@
-// The one read of the scores. It makes a bit of each, with no branch on a score, so that loads run far ahead.
-// The few words that have a bit set are gone through afterwards, while their scores are still in the cache.
-#include "cpu/nms/select_detections_kernels.h"
+// This is the only read of the scores. It compares each with the threshold to give one bit, with no branch on
+// a score, so that loads run far ahead. The few words that have a bit set are examined afterwards, while
+// their scores are still in the cache.
+#include "common/nms/select_detections.h"
 #include "cpu/simd/vector.h"
 
 namespace roiops::cpu::ROIOPS_ISA {

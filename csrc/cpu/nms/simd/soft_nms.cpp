@@ -17,9 +17,10 @@ ROIOPS_INLINE E fold(V all, Join join) {
 }
 
 template <class W>
-void decay(const Field<W>& field, int32_t at, Members members, const int32_t* vectors, int32_t count) {
+void decay(const SoftCandidates<W>& candidates, int32_t at, ClassRange members, const int32_t* vectors,
+           int32_t count) {
   using Places = Lanes<Integer<W>, W>;
-  const Field<W> f = field;
+  const SoftCandidates<W> f = candidates;
   const auto box = in_every_lane<W>({f.boxes.x1[at], f.boxes.y1[at], f.boxes.x2[at], f.boxes.y2[at]});
   Places lanes{};
   for (int lane = 0; lane < kLanes<W>; ++lane) lanes[lane] = lane;
@@ -33,16 +34,16 @@ void decay(const Field<W>& field, int32_t at, Members members, const int32_t* ve
 }
 
 template <class W>
-Standing<W> best(const Field<W>& field, int32_t vector) {
+SortKey<W> best(const SoftCandidates<W>& candidates, int32_t vector) {
   using Indices = Lanes<Integer<W>, W>;
-  const Vector<W> scores = load(field.scores + vector * kLanes<W>);
-  const W least = field.decay.score_threshold;
+  const Vector<W> scores = load(candidates.scores + vector * kLanes<W>);
+  const W least = candidates.decay.score_threshold;
   const W top = fold<W, kLanes<W>>(greater(splat<Vector<W>>(least), scores),
                                    [](auto a, auto b) { return greater(a, b); });
-  if (!(top > least)) return standing_of(W(NAN), 0);
-  const Indices indices = load_bits<Indices>(field.indices + vector * kLanes<W>);
-  return standing_of(top, fold<Integer<W>, kLanes<W>>(scores == top ? indices : Indices{} + INT32_MAX,
-                                                      [](auto a, auto b) { return lesser(a, b); }));
+  if (!(top > least)) return sort_key(W(NAN), 0);
+  const Indices indices = load_bits<Indices>(candidates.indices + vector * kLanes<W>);
+  return sort_key(top, fold<Integer<W>, kLanes<W>>(scores == top ? indices : Indices{} + INT32_MAX,
+                                                   [](auto a, auto b) { return lesser(a, b); }));
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Moves elements between tensors of any strides and slabs, in which a cell is kDepth vectors of channels.
+// Moves elements between tensors of any strides and channel blocks, in which a cell is kDepth vectors of
+// channels.
 #pragma once
 
 #include "cpu/pooling/pooling_tasks.h"
@@ -26,14 +27,15 @@ ROIOPS_INLINE void in_blocks(int64_t cells, Block block, Single single) {
 
 // Lanes past the strip's channels become 0. A short strip is padded with zeros to a vector's worth of cells.
 template <int kDepth, class T>
-__attribute__((flatten, noinline)) void to_slab(const Strip<const T> from, Vector<Work<T>>* slab) {
+__attribute__((flatten, noinline)) void to_channel_block(const Strip<const T> from,
+                                                         Vector<Work<T>>* channel_block) {
   using W = Work<T>;
   constexpr int L = kLanes<W>;
   if (from.channel_stride == 1) {
     for (int64_t cell = 0; cell < from.cells; ++cell) {
       const T* channels = from.data + cell * from.cell_stride;
       for (int v = 0; v < kDepth; ++v)
-        slab[cell * kDepth + v] = load_up_to(channels + v * L, from.channels - v * L);
+        channel_block[cell * kDepth + v] = load_up_to(channels + v * L, from.channels - v * L);
     }
     return;
   }
@@ -41,7 +43,7 @@ __attribute__((flatten, noinline)) void to_slab(const Strip<const T> from, Vecto
     const int present = lesser(from.channels - v * L, L);
     const T* planes = from.data + v * L * from.channel_stride;
     const auto single = [&](int64_t cell) {
-      Vector<W>& lanes = slab[cell * kDepth + v] = Vector<W>{};
+      Vector<W>& lanes = channel_block[cell * kDepth + v] = Vector<W>{};
       for (int i = 0; i < present; ++i)
         lanes[i] = widen(planes[i * from.channel_stride + cell * from.cell_stride]);
     };
@@ -56,7 +58,7 @@ __attribute__((flatten, noinline)) void to_slab(const Strip<const T> from, Vecto
         }
         transpose<W>(rows);
 #pragma GCC unroll 16
-        for (int i = 0; i < L; ++i) (slab + cell * kDepth + v)[i * kDepth] = rows[i];
+        for (int i = 0; i < L; ++i) (channel_block + cell * kDepth + v)[i * kDepth] = rows[i];
       };
       in_blocks<L>(from.cells, block, single);
     };
@@ -68,15 +70,18 @@ __attribute__((flatten, noinline)) void to_slab(const Strip<const T> from, Vecto
   }
 }
 
-// `to` has consecutive cells or consecutive channels. The slab must have room for a vector's worth of cells.
+// `to` has consecutive cells or consecutive channels. The channel block must have room for a vector's worth
+// of cells.
 template <int kDepth, class T>
-__attribute__((flatten, noinline)) void from_slab(const Vector<Work<T>>* slab, const Strip<T> to) {
+__attribute__((flatten, noinline)) void from_channel_block(const Vector<Work<T>>* channel_block,
+                                                           const Strip<T> to) {
   using W = Work<T>;
   constexpr int L = kLanes<W>;
   if (to.channel_stride == 1) {
     for (int64_t cell = 0; cell < to.cells; ++cell) {
       for (int v = 0; v * L < to.channels; ++v)
-        store_up_to(to.data + cell * to.cell_stride + v * L, slab[cell * kDepth + v], to.channels - v * L);
+        store_up_to(to.data + cell * to.cell_stride + v * L, channel_block[cell * kDepth + v],
+                    to.channels - v * L);
     }
     return;
   }
@@ -86,12 +91,12 @@ __attribute__((flatten, noinline)) void from_slab(const Vector<Work<T>>* slab, c
     const auto move = [&](auto whole) {
       const auto single = [&](int64_t cell) {
         for (int i = 0; i < (whole.value ? L : present); ++i)
-          planes[i * to.channel_stride + cell] = narrow<T>(slab[cell * kDepth + v][i]);
+          planes[i * to.channel_stride + cell] = narrow<T>(channel_block[cell * kDepth + v][i]);
       };
       const auto block = [&](int64_t cell) {
         Vector<W> rows[L];
 #pragma GCC unroll 16
-        for (int i = 0; i < L; ++i) rows[i] = (slab + cell * kDepth + v)[i * kDepth];
+        for (int i = 0; i < L; ++i) rows[i] = (channel_block + cell * kDepth + v)[i * kDepth];
         transpose<W>(rows);
 #pragma GCC unroll 16
         for (int i = 0; i < L; ++i) {
@@ -105,7 +110,7 @@ __attribute__((flatten, noinline)) void from_slab(const Vector<Work<T>>* slab, c
   }
 }
 
-// A window's rows are too short and too many for the processor to foresee.
+// A window's rows are too short and too many for the hardware prefetcher.
 template <class T>
 ROIOPS_INLINE void prefetch(const Strip<T>& strip) {
   const bool planar = strip.cell_stride == 1;
@@ -140,10 +145,11 @@ ROIOPS_INLINE void for_each_strip(const PoolingTask& task, Span channels, Body b
   }
 }
 
-// Calls body(depth, channels) for the slabs that cover a task's channels.
+// Calls body(depth, channels) for the channel blocks that cover a task's channels.
 template <class W, class Body>
-ROIOPS_INLINE void for_each_slab(Span channels, Body body) {
-  if (fills_deep_slab(channels.size(), kLanes<W>)) return body(Constant<kSlabVectors>{}, channels);
+ROIOPS_INLINE void for_each_channel_block(Span channels, Body body) {
+  if (fills_deep_channel_block(channels.size(), kLanes<W>))
+    return body(Constant<kChannelBlockVectors>{}, channels);
   for (int first = channels.begin; first < channels.end; first += kLanes<W>) {
     body(Constant<1>{}, Span{first, lesser(first + kLanes<W>, channels.end)});
   }

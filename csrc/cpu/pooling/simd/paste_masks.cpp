@@ -1,5 +1,6 @@
 // Two rows of the mask are stretched to the box's width, and serve all the image rows between them.
-#include "cpu/pooling/paste_kernels.h"
+#include "common/pooling/paste_masks.h"
+#include "cpu/memory.h"
 #include "cpu/simd/vector.h"
 
 namespace roiops::cpu::ROIOPS_ISA {

@@ -1,16 +1,18 @@
-// Both passes of any pooling op. Where it pays, lanes run along channels: the tile's window is copied into a
-// slab once, every RoI is served from it, and bins are transposed in registers on their way to or from the
-// tensor.
+// Both passes of any pooling op. Where it is faster, lanes run along channels: the tile's window is copied
+// into a channel block once, every RoI is pooled from it, and bins are transposed in registers on their way
+// to or from the tensor. With AVX2 or AVX-512 a large output is written past the caches.
 //
-// An op is a class template over the working precision, made from the PoolingCall, with:
+// An op works out each RoI's bins once, as a record that serves all channels. It is a class template over the
+// working precision, is constructed from the PoolingCall, and has these members:
+//
 //   read(p, index)                     gives the RoI, in the shape that the op takes
 //   describe(roi, footprint, records)  sets the window and costs, writes a record, and returns its end
 //   pool(view, part, bins)             sets the part's bins, from either view of views.h
-//   spread(view, part, bins)           adds their gradient to those cells that are in view.rows
+//   add_gradient(view, part, bins)     adds their gradient to those cells that are in view.rows
 //   shortcut<kBackward>(roi, index, view, bins)
-//                                      may serve all channels of a RoI that is not worth a record, and say so
-//   skip(index)                        hears of a RoI that is not finite, going forward
-//   kPlanesAtOnce                      how many planes `pool` likes to take
+//                                      may pool a RoI that is not worth a record, and says if it did
+//   skip(index)                        is called for a RoI that is not finite, going forward
+//   kPlanesAtOnce                      is how many planes `pool` takes at once
 #pragma once
 
 #include "cpu/pooling/simd/channel_block.h"
@@ -45,8 +47,8 @@ ROIOPS_INLINE size_t describe_roi(const PoolingCall& call, const Op& op, int64_t
   return at;
 }
 
-// Out of line, so that all element types share one copy for slabs. The copies are safe from the op's stores,
-// and so can stay in registers.
+// This is out of line, so that all element types share one copy for channel blocks. The local copies cannot
+// alias the op's stores, and so can stay in registers.
 template <bool kBackward, class Op, class View, class Bins>
 __attribute__((flatten, noinline)) void run_part(const Op& given_op, const View& given_view,
                                                  const Part& given_part, const Bins& bins) {
@@ -54,7 +56,7 @@ __attribute__((flatten, noinline)) void run_part(const Op& given_op, const View&
   const View view = given_view;
   const Part part = given_part;
   if constexpr (kBackward) {
-    op.spread(view, part, bins);
+    op.add_gradient(view, part, bins);
   } else {
     op.pool(view, part, bins);
   }
@@ -86,15 +88,16 @@ void tile_by_planes(const PoolingTask& task, const Op& op, Span channels, const 
   }
 }
 
-// Bins cross between slab layout and tensor layout in whole rows, about this many at a time, which stay in
-// L1.
+// Bins move between the channel block's layout and the tensor's in whole rows, about this many at a time,
+// which stay in L1.
 constexpr int kBinsAtOnce = 64;
 
 // An output this large would outgrow a core's share of the caches, so it is written past them, which saves
 // reading its lines first.
 constexpr int64_t kStreamedBytes = 8 << 20;
 
-// Says whether the output suits streaming. If so, each RoI's is staged, and leaves while the next is pooled.
+// Pools the tile and returns true if the output suits streaming. Each RoI's output is staged, and is written
+// while the next RoI is pooled.
 template <class W, class Op, class View>
 bool streamed_tile(const PoolingTask& task, const Op& op, Span channels, const View& view) {
   constexpr int kDepth = View::kDepth;
@@ -115,7 +118,7 @@ bool streamed_tile(const PoolingTask& task, const Op& op, Span channels, const V
     run_part<false>(op, view, {roi, task.records + roi.record, channels, {0, p.bins_y}, task.workspace.line},
                     VectorBins<W, kDepth>{values, reinterpret_cast<uintptr_t>(out), kDepth * sizeof *out,
                                           i ? staged : nullptr});
-    from_slab<kDepth, W>(values, {reinterpret_cast<W*>(staged), 1, bins, bins, channels.size()});
+    from_channel_block<kDepth, W>(values, {reinterpret_cast<W*>(staged), 1, bins, bins, channels.size()});
     out = reinterpret_cast<Vector<W>*>(pooled_of<W>(p, roi.roi, channels.begin));
   }
   for (int i = 0; i < bins * kDepth; ++i) stream(out + i, staged[i]);
@@ -143,21 +146,22 @@ void tile_by_vectors(const PoolingTask& task, const Op& op, Span channels, const
     for (int y = 0; y < p.bins_y; y += share) {
       const Span rows{y, lesser(y + share, p.bins_y)};
       const int first = y * p.bins_x, count = rows.size() * p.bins_x;
-      if constexpr (kBackward) to_slab<kDepth, T>({pooled + first, 1, bins, count, channels.size()}, values);
+      if constexpr (kBackward)
+        to_channel_block<kDepth, T>({pooled + first, 1, bins, count, channels.size()}, values);
       run_part<kBackward>(
           op, view, {roi, task.records + roi.record, channels, rows, task.workspace.line},
           VectorBins<W, kDepth>{values, reinterpret_cast<uintptr_t>(next) + first * step, step, nullptr});
       if constexpr (!kBackward)
-        from_slab<kDepth, T>(values, {pooled + first, 1, bins, count, channels.size()});
+        from_channel_block<kDepth, T>(values, {pooled + first, 1, bins, count, channels.size()});
     }
   }
 }
 
 template <class W, int kDepth>
-ROIOPS_INLINE Cells<W> slab_of(const PoolingTask& task) {
+ROIOPS_INLINE Cells<W> channel_block_of(const PoolingTask& task) {
   const Window window = task.tile.window;
   const int64_t across = kDepth * kLanes<W>, down = window.x.size() * across;
-  W* data = task.workspace.slab.hold<W>((window.cells() + kLanes<W>)*across);
+  W* data = task.workspace.channel_block.hold<W>((window.cells() + kLanes<W>)*across);
   return {data, down, across, window.y.begin * down + window.x.begin * across, window.y};
 }
 
@@ -171,7 +175,7 @@ void forward_in_place(const PoolingTask& task, const Op& op) {
     for (constexpr int kStep = View::kDepth * View::kWidth; left.size() >= kStep; left.begin += kStep)
       tile_by_vectors<false, T>(task, op, {left.begin, left.begin + kStep}, View{view()});
   };
-  if (level.channel_stride == 1) take(Constant<kSlabVectors>{}), take(Constant<1>{});
+  if (level.channel_stride == 1) take(Constant<kChannelBlockVectors>{}), take(Constant<1>{});
   if (!left.empty()) tile_by_planes<false, T>(task, op, left, view());
 }
 
@@ -179,25 +183,25 @@ template <class T, class Op>
 void forward_task(const PoolingTask& task, const Op& op) {
   using W = Work<T>;
   if (task.tile.in_place) return forward_in_place<T>(task, op);
-  for_each_slab<W>(task.channels, [&](auto depth, Span channels) {
+  for_each_channel_block<W>(task.channels, [&](auto depth, Span channels) {
     constexpr int kDepth = decltype(depth)::value;
-    const Cells<W> slab = slab_of<W, kDepth>(task);
-    Lanes<Integer<W>, W> flaws{};
+    const Cells<W> channel_block = channel_block_of<W, kDepth>(task);
+    Lanes<Integer<W>, W> non_finite{};
     for_each_strip<const T>(task, channels, [&](const Strip<const T>& strip, int64_t first_cell) {
-      Vector<W>* cells = reinterpret_cast<Vector<W>*>(slab.data) + first_cell * kDepth;
-      to_slab<kDepth, T>(strip, cells);
-      // Bits that are not 0 unless twice the value is finite, so that a mean of such values is finite too.
-      auto found = flaws;
+      Vector<W>* cells = reinterpret_cast<Vector<W>*>(channel_block.data) + first_cell * kDepth;
+      to_channel_block<kDepth, T>(strip, cells);
+      // These bits stay 0 only while twice each value is finite, so that a mean of such values is finite too.
+      auto found = non_finite;
       for (const Vector<W>*cell = cells, *end = cells + strip.cells * kDepth; cell != end; cell += kDepth) {
         for (int v = 0; v < kDepth; ++v)
-          found |= (decltype(flaws))((cell[v] + cell[v]) - (cell[v] + cell[v]));
+          found |= (decltype(non_finite))((cell[v] + cell[v]) - (cell[v] + cell[v]));
       }
-      flaws = found;
+      non_finite = found;
     });
     bool finite = true;
-    for (int lane = 0; lane < kLanes<W>; ++lane) finite &= flaws[lane] == 0;
-    finite ? tile_by_vectors<false, T>(task, op, channels, VectorView<W, kDepth, true>{slab})
-           : tile_by_vectors<false, T>(task, op, channels, VectorView<W, kDepth>{slab});
+    for (int lane = 0; lane < kLanes<W>; ++lane) finite &= non_finite[lane] == 0;
+    finite ? tile_by_vectors<false, T>(task, op, channels, VectorView<W, kDepth, true>{channel_block})
+           : tile_by_vectors<false, T>(task, op, channels, VectorView<W, kDepth>{channel_block});
   });
 }
 
@@ -227,7 +231,7 @@ void backward_in_place(const PoolingTask& task, const Op& op) {
     const bool planar = level.column_stride == 1;
     const int64_t cells = int64_t{rows.size()} * level.width;
     const int64_t across = planar ? 1 : channels.size(), down = level.width * across;
-    W* sums = task.workspace.slab.hold<W>(cells * channels.size());
+    W* sums = task.workspace.channel_block.hold<W>(cells * channels.size());
     memset(sums, 0, cells * channels.size() * sizeof(W));
     tile_by_planes<true, T>(task, op, channels,
                             PlaneView<W>{{sums, down, across, rows.begin * down, rows}, planar ? cells : 1});
@@ -249,13 +253,14 @@ void backward_task(const PoolingTask& task, const Op& op) {
     for_each_run<T>(task, tile.rows, [](T* out, int64_t count) { memset(out, 0, count * sizeof(T)); });
   if (tile.window.empty()) return;
   if (tile.in_place) return backward_in_place<T>(task, op);
-  for_each_slab<W>(task.channels, [&](auto depth, Span channels) {
+  for_each_channel_block<W>(task.channels, [&](auto depth, Span channels) {
     constexpr int kDepth = decltype(depth)::value;
-    const Cells<W> slab = slab_of<W, kDepth>(task);
-    memset(slab.data, 0, tile.window.cells() * kDepth * sizeof(Vector<W>));
-    tile_by_vectors<true, T>(task, op, channels, VectorView<W, kDepth>{slab});
+    const Cells<W> channel_block = channel_block_of<W, kDepth>(task);
+    memset(channel_block.data, 0, tile.window.cells() * kDepth * sizeof(Vector<W>));
+    tile_by_vectors<true, T>(task, op, channels, VectorView<W, kDepth>{channel_block});
     for_each_strip<T>(task, channels, [&](const Strip<T>& strip, int64_t first_cell) {
-      from_slab<kDepth, T>(reinterpret_cast<Vector<W>*>(slab.data) + first_cell * kDepth, strip);
+      from_channel_block<kDepth, T>(reinterpret_cast<Vector<W>*>(channel_block.data) + first_cell * kDepth,
+                                    strip);
     });
   });
 }

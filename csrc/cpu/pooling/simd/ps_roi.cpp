@@ -217,13 +217,13 @@ __attribute__((flatten, noinline)) void pool_bin(const Pooling& p, const PsTable
 }
 
 template <int kWidth, class T>
-__attribute__((flatten, noinline)) void spread_bin(const Pooling& p, const PsTables& tables,
-                                                   const PsTask& task, int index,
-                                                   const PlaneView<Work<T>> view) {
+__attribute__((flatten, noinline)) void add_bin_gradient(const Pooling& p, const PsTables& tables,
+                                                         const PsTask& task, int index,
+                                                         const PlaneView<Work<T>> view) {
   using W = Work<T>;
   using C = Chunk<W, kWidth>;
-  const auto spread = [&](auto planes, const Bin<W, kWidth>& bin, int64_t plane, const T* values,
-                          int64_t step) {
+  const auto add_gradient = [&](auto planes, const Bin<W, kWidth>& bin, int64_t plane, const T* values,
+                                int64_t step) {
     for (const auto* column = bin.columns; column != bin.columns_end; ++column) {
       const int64_t top = plane + column->cell * (kWidth > 1 ? 1 : view.column_stride);
       const C given = load_bits<C>(column->weights), weights = given / bin.divisor;
@@ -242,7 +242,7 @@ __attribute__((flatten, noinline)) void spread_bin(const Pooling& p, const PsTab
       }
     }
   };
-  for_each_value<kWidth, 8, T>(p, tables, task, index, view, spread);
+  for_each_value<kWidth, 8, T>(p, tables, task, index, view, add_gradient);
 }
 
 // The planes of one bin in the task's channels.
@@ -301,7 +301,7 @@ void pool(const PsCall& call, const PsTables& tables, const PsTask& task) {
 }
 
 // A task on a contiguous map has one bin. A 16-bit gradient is summed in a float32 copy of the rows in reach.
-void spread(const PsCall& call, const PsTables& tables, const PsTask& task, Scratch& memory) {
+void add_gradient(const PsCall& call, const PsTables& tables, const PsTask& task, Scratch& memory) {
   const Pooling& p = call.problem;
   const Level& map = p.levels[0];
   with_taps(call, [&](auto zero, auto width) {
@@ -313,7 +313,7 @@ void spread(const PsCall& call, const PsTables& tables, const PsTask& task, Scra
     if constexpr (std::is_same_v<T, W>) {
       clear({0, map.height});
       for (int bin = task.bins.begin; bin < task.bins.end; ++bin)
-        spread_bin<width.value, T>(p, tables, task, bin, planes_of<W>(p, task, bin));
+        add_bin_gradient<width.value, T>(p, tables, task, bin, planes_of<W>(p, task, bin));
     } else {
       const Span rows = rows_of<W>(p, tables, task);
       clear({0, rows.begin}), clear({rows.end, map.height});
@@ -325,7 +325,7 @@ void spread(const PsCall& call, const PsTables& tables, const PsTask& task, Scra
       W* sums = memory.hold<W>(cells * planes);
       memset(sums, 0, cells * planes * sizeof(W));
       for (int bin = 0; bin < task.bins.size(); ++bin) {
-        spread_bin<width.value, T>(
+        add_bin_gradient<width.value, T>(
             p, tables, task, task.bins.begin + bin,
             {{sums + bin, down, across, rows.begin * down, {}}, planar ? cells : task.bins.size()});
       }
@@ -340,6 +340,6 @@ void spread(const PsCall& call, const PsTables& tables, const PsTask& task, Scra
 
 }  // namespace
 
-extern const PsKernels kPsRoi{describe, pool, spread};
+extern const PsKernels kPsRoi{describe, pool, add_gradient};
 
 }  // namespace roiops::cpu::ROIOPS_ISA

@@ -1,7 +1,7 @@
-// The weighted sum of a bin's cells, and its gradient. It is separable: a row of bins first blends its few
-// rows of the map into a line, and each bin then blends a few entries of that. Branches that the processor
-// cannot foresee cost more than the sums, so all the loops of a RoI run the same number of times wherever
-// they can.
+// RoIAlign's weighted sum of a bin's cells, and its gradient. A tap is one cell with its weight. The sum is
+// separable: a row of bins first blends its few rows of the map into a line, and each bin then blends a few
+// entries of that. Mispredicted branches cost more than the sums, so all the loops of a RoI run the same
+// number of times wherever they can.
 #include "common/pooling/roi_align.h"
 #include "cpu/pooling/simd/pooling.h"
 
@@ -105,7 +105,7 @@ class MeanOfBin {
   }
 
   template <class View, class Bins>
-  ROIOPS_INLINE void spread(const View& view, const Part& part, Bins bins) const {
+  ROIOPS_INLINE void add_gradient(const View& view, const Part& part, Bins bins) const {
     using Value = typename View::Value;
     const Record r = record_of(part);
     Value* line = part.line.hold<Value>((r.length + 1) * View::kDepth);
@@ -197,8 +197,8 @@ class MeanOfBin {
     return probe == 0;
   }
 
-  // Down, `cell` is a row of the map, and rises within a bin . Across it is an entry of
-  // the line, where the one past the end serves the taps that only pad a bin.
+  // For a vertical tap, `cell` is a row of the map, and rises within a bin. For a horizontal one it is an
+  // entry of the line, where the entry past the end serves the taps that only pad a bin.
   struct Tap {
     int cell;
     W weight;
@@ -264,8 +264,9 @@ class MeanOfBin {
     return count;
   }
 
-  // A row of bins, with the three entries that a bin needs held in registers in place of the line, which
-  // halves the loads and stores. Taps that only pad now multiply real cells by 0, so those must be finite.
+  // Pools a row of bins with a sliding window. The three entries that a bin needs stay in registers in place
+  // of the line, which halves the loads and stores. Taps that only pad now multiply real cells by 0, so those
+  // must be finite.
   template <int kRows, class View, class Bins>
   ROIOPS_INLINE void slide(const View& view, const Record& r, const Tap* down, Bins& bins) const {
     int64_t rows[kRows];
@@ -327,7 +328,7 @@ class MeanOfBin {
         body(count, fresh, entry, cells, weights);
       }
     };
-    // The odd few come first, so that the rest are whole fours.
+    // The remainder comes first, so that the rest are whole groups of four.
     const Tap* rest = first + (last - first - 1) % 4 + 1;
     with_up_to_four(rest - first, [&](auto count) __attribute__((always_inline)) {
       visit(first, count, std::true_type{});

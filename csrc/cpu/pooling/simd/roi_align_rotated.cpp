@@ -1,6 +1,7 @@
-// The mean of a rotated bin's samples, and its gradient. Nothing is separable here, so a bin is a list of
-// cells and weights. All slabs share the lists where memory allows, and otherwise each works the same ones
-// out afresh.
+// The mean of a rotated bin's samples, and its gradient. It is not separable, so a RoI's record lists, for
+// each bin, the cells that its samples touch, with one weight each. Threads share out that listing, and all
+// channel blocks use the lists. Past 64 MB of records, or with up to four channels, a RoI's lists are made
+// afresh where they are used. Of a huge box, only the samples near the map are taken.
 #include "cpu/pooling/simd/pooling.h"
 #include "cpu/pooling/simd/rotated_taps.h"
 
@@ -70,7 +71,7 @@ class MeanOfRotatedBin {
   }
 
   template <class View, class Bins>
-  ROIOPS_INLINE void spread(const View& view, const Part& part, Bins bins) const {
+  ROIOPS_INLINE void add_gradient(const View& view, const Part& part, Bins bins) const {
     each_bin<true>(view, part, bins);
   }
 

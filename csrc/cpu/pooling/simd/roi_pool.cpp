@@ -1,4 +1,5 @@
-// The maximum of a bin, and its gradient.
+// The maximum of a bin, and its gradient. A winner is the cell that holds a maximum. Lanes run along channels
+// in a channel block, and along a row of the map when it is read by planes.
 #include "common/pooling/roi_pool.h"
 #include "cpu/pooling/simd/pooling.h"
 
@@ -124,7 +125,7 @@ class MaxOfBin {
   // Every cell of the bin is offered the gradient, and takes it in the channels where it won. That is more
   // work than going straight to the winners, but it is vector work, and no address depends on the argmax.
   template <int kDepth, class Bins>
-  ROIOPS_INLINE void spread(const VectorView<W, kDepth>& view, const Part& part, Bins bins) const {
+  ROIOPS_INLINE void add_gradient(const VectorView<W, kDepth>& view, const Part& part, Bins bins) const {
     using View = VectorView<W, kDepth>;
     const Span* spans = spans_of(part);
     const Level level = p_.levels[part.roi.level];
@@ -158,7 +159,7 @@ class MaxOfBin {
   }
 
   template <class T>
-  ROIOPS_INLINE void spread(const PlaneView<W>& view, const Part& part, PlaneBins<T> bins) const {
+  ROIOPS_INLINE void add_gradient(const PlaneView<W>& view, const Part& part, PlaneBins<T> bins) const {
     scatter(view, part.roi.roi, part.roi.level, part.channels.begin, bins);
   }
 
@@ -284,7 +285,7 @@ class MaxOfBin {
     return probe == probe;
   }
 
-  // Each bin of one channel goes straight to its winner. The view's rows follow each other.
+  // Adds the gradient of each bin of one channel to its winner. The view's rows follow each other in memory.
   template <class T>
   ROIOPS_INLINE void scatter(const PlaneView<W>& view, int64_t roi, int level_index, int channel,
                              PlaneBins<T> bins) const {

@@ -22,8 +22,7 @@ struct RotatedTaps {
   const RotatedTap<W>* taps;
 };
 
-// What it gives lasts until it is next called. It is out of line, so that all views and element types share
-// it.
+// Its results last until it is next called. It is out of line, so that all views and element types share it.
 template <class W>
 class TapLister {
  public:
@@ -31,7 +30,8 @@ class TapLister {
   TapLister(const RotatedGrid<W>& grid, int bins_x, bool merges, Scratch& memory)
       : grid_(grid), bins_x_(bins_x), merges_(merges), memory_(memory) {}
 
-  // If not, most samples may be far off the map, and `row_of_samples` takes only those that are near.
+  // Whether a whole row of bins can be listed at once. If not, most samples may be far off the map, and
+  // `row_of_samples` takes only those that are near.
   ROIOPS_INLINE bool takes_rows_of_bins() const {
     return double(grid_.v.samples) * grid_.u.samples * bins_x_ <= 1 << 14;
   }
@@ -91,7 +91,7 @@ class TapLister {
     return {own.starts_, own.taps_};
   }
 
-  // RotatedGrid::sample on vectors.
+  // This is RotatedGrid::sample on vectors.
   ROIOPS_INLINE void sample(int bin_y, Span rows) const {
     using Ints = Lanes<int32_t, W>;
     const V zero{}, height = splat<V>(W(grid_.height)), width = splat<V>(W(grid_.width));

@@ -25,7 +25,7 @@ struct Cells {
   ROIOPS_INLINE T* at(int y, int x) const { return data + (y * row_stride + x * column_stride - origin); }
 };
 
-// kVectors vectors of channels in a slab or a channel-last map.
+// A view of kVectors vectors of channels, in a channel block or a channel-last map.
 template <class T, int kVectors, bool kKnownFinite = false>
 struct VectorView : Cells<T> {
   using Value = Vector<Work<T>>;
@@ -34,11 +34,11 @@ struct VectorView : Cells<T> {
 
   ROIOPS_INLINE static Value read(const T* cell, int v) { return load(cell + v * kWidth); }
   ROIOPS_INLINE static void write(T* cell, int v, Value value) {
-    reinterpret_cast<Value*>(cell)[v] = value;  // only slabs are written
+    reinterpret_cast<Value*>(cell)[v] = value;  // only channel blocks are written
   }
 };
 
-// kPlanes channels, each on its own.
+// A view of kPlanes channels, each of which is read on its own.
 template <class T, int kPlanes = 1>
 struct PlaneView : Cells<T> {
   using Value = Work<T>;
@@ -51,15 +51,15 @@ struct PlaneView : Cells<T> {
   ROIOPS_INLINE void write(T* cell, int v, Value value) const { cell[v * channel_stride] = value; }
 };
 
-// The bins of a part, in row order and in slab layout.
+// The bins of a part, in row order and in the layout of a channel block.
 template <class W, int kDepth>
 struct VectorBins {
   Vector<W>* values;
   uintptr_t ahead, step;
   const Vector<W>* pending;  // if not null, the last RoI's output, which is yet to go to `ahead`
 
-  // The pooled tensor is seldom in cache. Each bin hides a share of the wait: it asks for some of the next
-  // RoI's, or sends off some of the last one's.
+  // The pooled tensor is seldom in cache, so each bin hides a share of the wait. It prefetches some of the
+  // next RoI's output, or streams out some of the previous one's.
   ROIOPS_INLINE void next() {
     if (kCanStream && pending) {
 #pragma GCC unroll 4
@@ -76,7 +76,7 @@ struct VectorBins {
   ROIOPS_INLINE void set(int v, Vector<W> value) const { values[v] = value; }
 };
 
-// The same in the pooled tensor itself.
+// The bins of a part, in the pooled tensor itself.
 template <class T>
 struct PlaneBins {
   T* values;

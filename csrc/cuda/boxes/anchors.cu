@@ -1,4 +1,4 @@
-#include "common/boxes/grid_anchors.h"
+#include "common/boxes/anchors.h"
 #include "cuda/launch.cuh"
 
 namespace roiops::cuda {
@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// One thread and one 16-byte store per anchor.
+// A thread writes each anchor, with one 16-byte store.
 __global__ void __launch_bounds__(kThreads) grid_anchors_forward(const AnchorGrid p) {
   const int64_t index = flat_thread(), cell = index / p.base_count;
   if (cell >= p.rows * p.columns) return;

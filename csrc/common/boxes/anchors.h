@@ -1,7 +1,7 @@
 // Base anchors repeated over a grid.
 #pragma once
 
-#include "common/boxes/boxes.h"
+#include "common/boxes/box.h"
 
 namespace roiops {
 

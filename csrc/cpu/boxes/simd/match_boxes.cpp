@@ -1,10 +1,10 @@
-// Matching, with lanes along the boxes. The IoUs are worked out twice where each true box's best one is
-// wanted, which costs less than storing them. The true boxes are proper or points.
-#pragma once
+// The two passes of match_boxes, with one box in each lane. The ground-truth boxes are proper or points.
+#include "common/boxes/match_boxes.h"
 
 #include "cpu/boxes/simd/boxes.h"
 
 namespace roiops::cpu::ROIOPS_ISA {
+namespace {
 
 template <class W>
 void best_of_each(const MatchBoxes p, int64_t begin, int64_t end, W* best) {
@@ -41,13 +41,17 @@ void match(const MatchBoxes p, int64_t begin, int64_t end) {
   });
 }
 
-inline void best_of_each_truth(const MatchBoxes& p, int64_t begin, int64_t end, void* best) {
+void best_of_each_truth(const MatchBoxes& p, int64_t begin, int64_t end, void* best) {
   with_work_type(p.dtype,
                  [&](auto zero) { best_of_each(p, begin, end, static_cast<decltype(zero)*>(best)); });
 }
 
-inline void match_boxes(const MatchBoxes& p, int64_t begin, int64_t end) {
+void match_boxes(const MatchBoxes& p, int64_t begin, int64_t end) {
   with_work_type(p.dtype, [&](auto zero) { match<decltype(zero)>(p, begin, end); });
 }
+
+}  // namespace
+
+extern const MatchBoxesKernels kMatchBoxes{best_of_each_truth, match_boxes};
 
 }  // namespace roiops::cpu::ROIOPS_ISA

@@ -1,4 +1,5 @@
-#include "common/boxes/grid_anchors.h"
+// Threads split the rows of the grid.
+#include "common/boxes/anchors.h"
 #include "cpu/parallel.h"
 
 namespace roiops::cpu {

@@ -1,10 +1,10 @@
-#include "common/boxes/boxes.h"
+// A block loads the boxes of one tile of the IoU matrix into shared memory. Each thread keeps to one column,
+// so consecutive threads write consecutive elements. The gradient is in box_iou_backward.cu.
+#include "common/boxes/box_iou.h"
 #include "cuda/boxes/box_pairs.cuh"
 
 namespace roiops::cuda {
 namespace {
-
-constexpr int kThreads = 256;
 
 template <class W>
 struct Shared {
@@ -31,16 +31,6 @@ __global__ void __launch_bounds__(kPairThreads) box_iou_forward(const BoxIou bat
   }
 }
 
-template <class W>
-__global__ void __launch_bounds__(kThreads) encode_boxes_forward(const BoxCoding p) {
-  if (flat_thread() < p.rows) encode_row<W>(p, flat_thread());
-}
-
-template <class W>
-__global__ void __launch_bounds__(kThreads) decode_boxes_forward(const BoxCoding p) {
-  if (flat_thread() < p.rows) decode_row<W>(p, flat_thread());
-}
-
 }  // namespace
 
 void box_iou(const BoxIou& p, Stream stream) {
@@ -48,16 +38,6 @@ void box_iou(const BoxIou& p, Stream stream) {
   const Tiling tiling = Tiling::of(p, lesser(16 * (kPairThreads / columns), kPairThreads), columns);
   launch(p.dtype == DType::kFloat64 ? box_iou_forward<double> : box_iou_forward<float>, tiling.blocks,
          kPairThreads, stream, p, tiling);
-}
-
-void encode_boxes(const BoxCoding& p, Stream stream) {
-  launch(p.dtype == DType::kFloat64 ? encode_boxes_forward<double> : encode_boxes_forward<float>,
-         ceil_div<int64_t>(p.rows, kThreads), kThreads, stream, p);
-}
-
-void decode_boxes(const BoxCoding& p, Stream stream) {
-  launch(p.dtype == DType::kFloat64 ? decode_boxes_forward<double> : decode_boxes_forward<float>,
-         ceil_div<int64_t>(p.rows, kThreads), kThreads, stream, p);
 }
 
 }  // namespace roiops::cuda
