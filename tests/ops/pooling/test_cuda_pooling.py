@@ -28,7 +28,7 @@ on_cuda = on("emulated", "cuda", fixture="device_backend")
 CORNERS = {
     "most_tiles_empty": ((2, 40, 50, 70), 3, 6, (3, 3)),
     "rois_across_tiles": ((1, 8, 45, 80), 12, 50, (7, 7)),
-    "several_lists_of_visits": ((1, 8, 9, 9), 70, None, (9, 9)),
+    "several_batches_of_pairs": ((1, 8, 9, 9), 70, None, (9, 9)),
     "more_rois_than_one_listing": ((1, 1, 18, 70), 4300, 2, (1, 1)),
     "more_images_than_sets": ((40, 8, 3, 3), 140, None, (1, 1)),
     "more_columns_of_tiles_than_sets": ((1, 8, 2, 1100), 30, 40, (1, 7)),
@@ -36,8 +36,36 @@ CORNERS = {
     "blocks_share_a_tile": ((2, 16, 6, 7), 30, None, (4, 4)),
     "bins_of_several_runs": ((1, 20, 30, 90), 4, None, (2, 3)),
     "bins_wider_than_the_table": ((1, 20, 3, 200), 4, 400, (1, 2)),
-    "turned_first": ((2, 72, 9, 11), 30, None, (4, 4)),
+    "transposed_first": ((2, 72, 9, 11), 30, None, (4, 4)),
 }
+# The kernel that a corner is there to reach, beside the usual two, when it is pooled in blocks.
+EXTRA_KERNELS = {
+    "most_tiles_empty": "pooling_backward_tile_lists",
+    "more_rois_than_one_listing": "pooling_backward_tile_lists",
+    "more_images_than_sets": "pooling_backward_tile_lists",
+    "more_columns_of_tiles_than_sets": "pooling_backward_tile_lists",
+    "more_rows_of_tiles_than_sets": "pooling_backward_tile_lists",
+    "blocks_share_a_tile": "pooling_backward_finish",
+    "transposed_first": "pooling_forward_transpose",
+}
+
+
+def kernels_of(op, path):
+    """The forward and backward kernels of roi_pool or roi_align on a path."""
+    pools = op.public is roiops.roi_pool
+    if path == "blocks":
+        return ["pooling_forward_patches", "roi_pool_backward_tiles" if pools else "roi_align_backward_tiles"]
+    return ["pooling_forward_elements", "roi_pool_backward_atomic" if pools else "pooling_backward_elements"]
+
+
+def kernels_of_variant(op, roi_count):
+    """The forward and backward kernels of a variant that pools in blocks."""
+    if op.rotated:
+        return ["pooling_forward_patches", "pooling_backward_gather"]
+    return [
+        "pooling_forward_elements",
+        "pooling_backward_gather" if roi_count > 32 else "pooling_backward_few",
+    ]
 
 
 def on_the_cpu(op, features, rois, bins, grad=None):
@@ -55,9 +83,22 @@ def on_the_cpu(op, features, rois, bins, grad=None):
 def test_corners(op, each_device, corner, layout, dtype, path):
     shape, count, side, bins = CORNERS[corner]
     features, rois = whole_numbers(*shape, reach=9, dtype=dtype), random_rois(count, shape, side)
+    kernels = [] if path == "chosen" else kernels_of(op, path)
+    if (
+        path == "blocks"
+        and corner in EXTRA_KERNELS
+        and (corner, layout) != ("transposed_first", "channels_last")
+    ):
+        kernels.append(EXTRA_KERNELS[corner])
     with backends.pooling_path(path):
-        found = with_gradient(
-            op.public, LAYOUTS[layout](features.to(each_device)), rois.to(each_device), bins, 1.0
+        found = emulator.taking(
+            kernels,
+            with_gradient,
+            op.public,
+            LAYOUTS[layout](features.to(each_device)),
+            rois.to(each_device),
+            bins,
+            1.0,
         )
     assert_near(found, on_the_cpu(op, features, rois, bins), rtol=1e-5 + torch.finfo(dtype).eps, atol=2e-4)
 
@@ -70,9 +111,8 @@ def test_values_that_are_not_finite_stay_where_they_belong(op, each_device, eith
     shape, special = (1, 40, 20, 36), torch.tensor([NAN, INF, -INF])
     features, rois, grad = normal(*shape), random_rois(5, shape, side).round(), normal(5, 40, 4, 4)
     features.view(-1)[::991], grad.view(-1)[::109] = special.repeat(10), special.repeat(10)
-    found = with_gradient(
-        op.public, LAYOUTS[layout](features.to(each_device)), rois.to(each_device), 4, 1.0, grad=grad
-    )
+    arguments = LAYOUTS[layout](features.to(each_device)), rois.to(each_device), 4, 1.0
+    found = emulator.taking(kernels_of(op, "blocks"), with_gradient, op.public, *arguments, grad=grad)
     assert_near(found, on_the_cpu(op, features, rois, 4, grad))
 
 
@@ -85,10 +125,13 @@ def test_the_deterministic_backward_ignores_the_order_of_threads(
 ):
     shape, count, side, bins = CORNERS[corner]
     features, rois, runs = normal(*shape, dtype=dtype), random_rois(count, shape, side), []
+    tiles = kernels_of(op, "blocks")[1:]
     for order in emulator.ORDERS:
-        with emulator.emulated(order):
+        with emulator.emulated(order), backends.pooling_path("elements"):  # which determinism overrules
             grad = normal(count, shape[1], *bins) * 100
-            runs.append(with_gradient(op.public, features, rois, bins, 1.0, grad=grad))
+            runs.append(
+                emulator.taking(tiles, with_gradient, op.public, features, rois, bins, 1.0, grad=grad)
+            )
     assert_same(runs[1:], runs[:-1])
 
 
@@ -101,14 +144,19 @@ def test_a_pyramid_takes_one_launch_forward_and_two_backward(op, device_backend,
     pool = roiops.pyramid_roi_pool if op.public is roiops.roi_pool else roiops.pyramid_roi_align
     with backends.pooling_path("chosen"):
         scales = [1 / 4, 1 / 8, 1 / 16, 1 / 32]
-        assert emulator.launches_in(lambda: outputs.append(pool(levels, rois, 7, scales))) == 1
-        assert emulator.launches_in(lambda: outputs[0].sum().backward()) == 2
+        forward, backward = kernels_of(op, "blocks")
+        assert emulator.paths_in(lambda: outputs.append(pool(levels, rois, 7, scales))) == [forward]
+        assert emulator.paths_in(lambda: outputs[0].sum().backward()) == [
+            "pooling_backward_tile_lists",
+            backward,
+        ]
 
 
 def assert_blocks_match_the_cpu(op, device, features, rois, bins, layout="contiguous", grad=None):
     with backends.pooling_path("blocks"):
-        found = with_gradient(
-            op.public, LAYOUTS[layout](features.to(device)), rois.to(device), bins, grad=grad
+        arguments = LAYOUTS[layout](features.to(device)), rois.to(device), bins
+        found = emulator.taking(
+            kernels_of_variant(op, len(rois)), with_gradient, op.public, *arguments, grad=grad
         )
     expected = on_the_cpu(op, features, rois, bins, grad)
     assert_near(found, expected, rtol=1e-5 + torch.finfo(features.dtype).eps, atol=2e-4)
@@ -178,7 +226,8 @@ def test_the_variants_deterministic_backward_ignores_the_order_of_threads(
 ):
     shape, runs = op.shape((1, 3, 10, 20), (2, 3)), []
     features, rois = normal(*shape), op.rois(random_rois(count, shape))
+    gather, grad = kernels_of_variant(op, count)[1:], normal(count, 3, 2, 3)
     for order in emulator.ORDERS:
-        with emulator.emulated(order):
-            runs.append(with_gradient(op.public, features, rois, (2, 3), grad=normal(count, 3, 2, 3)))
+        with emulator.emulated(order), backends.pooling_path("elements"):  # which determinism overrules
+            runs.append(emulator.taking(gather, with_gradient, op.public, features, rois, (2, 3), grad=grad))
     assert_same(runs[1:], runs[:-1])
