@@ -8,27 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-# The modules that pickles from earlier releases name, each with its place in `roiops._ops` now.
+# Pickles from earlier releases name `roiops._NAME`. These are their places in `roiops._ops` now.
 _MOVED = {
-    "_anchors": "boxes.anchors",
-    "_arguments": "arguments",
-    "_box_iou": "boxes.box_iou",
-    "_box_iou_rotated": "boxes.box_iou_rotated",
-    "_boxes": "boxes.coding",
-    "_match_boxes": "boxes.match_boxes",
-    "_nms": "nms.nms",
-    "_nms_rotated": "nms.nms_rotated",
-    "_paste_masks": "pooling.paste_masks",
-    "_propose": "nms.propose",
-    "_ps_roi": "pooling.ps_roi",
-    "_pyramid": "pooling.pyramid",
-    "_roi_align": "pooling.roi_align",
-    "_roi_align_rotated": "pooling.roi_align_rotated",
-    "_roi_pool": "pooling.roi_pool",
-    "_rotated_formats": "boxes.rotated_formats",
-    "_select_detections": "nms.select_detections",
-    "_soft_nms": "nms.soft_nms",
+    "boxes": ["anchors", "box_iou", "box_iou_rotated", "match_boxes"],
+    "nms": ["nms", "nms_rotated", "propose", "select_detections", "soft_nms"],
+    "pooling": ["paste_masks", "ps_roi", "pyramid", "roi_align", "roi_align_rotated", "roi_pool"],
 }
+_RENAMED = {"arguments": "arguments", "boxes": "boxes.coding", "rotated_formats": "boxes.formats"}
 
 
 def new_module(name: str) -> nn.Module:
@@ -45,8 +31,9 @@ def _reduce(module: nn.Module) -> tuple[Any, ...]:
 
 def install(public: Iterable[Any]) -> None:
     """Answers to the old module names, and makes new pickles use the public names of `public`."""
-    for old, new in _MOVED.items():
-        sys.modules[f"roiops.{old}"] = sys.modules[f"roiops._ops.{new}"]
+    moved = {name: f"{family}.{name}" for family, names in _MOVED.items() for name in names}
+    for old, new in (moved | _RENAMED).items():
+        sys.modules[f"roiops._{old}"] = sys.modules[f"roiops._ops.{new}"]
     for value in public:
         if isinstance(value, type):
             copyreg.pickle(value, _reduce)  # `inspect` finds a class's file by `__module__`, so that stays

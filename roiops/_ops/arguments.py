@@ -12,8 +12,13 @@ from torch import Tensor
 
 from roiops._runtime import checks
 
+# One number for both axes, or (height, width).
+IntPair = int | tuple[int, int] | list[int]
+FloatPair = int | float | tuple[float, float] | list[float]
+RoIs = Tensor | list[Tensor]  # rows that begin with an image index, or each image's boxes
 
-def int_pair(value: int | tuple[int, int] | list[int], name: str = "output_size") -> list[int]:
+
+def int_pair(value: IntPair, name: str = "output_size") -> list[int]:
     if not torch.jit.is_scripting():
         if type(value) is int:
             return [value, value]
@@ -26,7 +31,7 @@ def int_pair(value: int | tuple[int, int] | list[int], name: str = "output_size"
     return [value, value]
 
 
-def float_pair(value: int | float | tuple[float, float] | list[float]) -> list[float]:
+def float_pair(value: FloatPair) -> list[float]:
     if not torch.jit.is_scripting():
         return checked_pair("stride", value, checks.require_number)
     if isinstance(value, int):
@@ -39,7 +44,6 @@ def float_pair(value: int | float | tuple[float, float] | list[float]) -> list[f
 
 
 def checked_pair(name: str, value: Any, require: Callable[[str, Any], None]) -> list[Any]:
-    """One number for both axes, or (height, width)."""
     if isinstance(value, (np.ndarray, Tensor)) and value.ndim == 1:
         value = value.tolist()
     if not isinstance(value, (tuple, list)):
@@ -52,7 +56,7 @@ def checked_pair(name: str, value: Any, require: Callable[[str, Any], None]) -> 
     return list(value)
 
 
-def as_rois(boxes: Tensor | list[Tensor], features: Tensor, columns: int = 4) -> Tensor:
+def as_rois(boxes: RoIs, features: Tensor, columns: int = 4) -> Tensor:
     """`boxes` as `[K, 1 + columns]`, numbering the images of a list."""
     if isinstance(boxes, Tensor):
         return boxes
@@ -76,12 +80,12 @@ def _check_box_list(boxes: list[Tensor], features: Tensor, columns: int) -> None
     checks.require_tensor("input", features)
     if features.dim() == 4 and len(boxes) > features.shape[0]:
         raise IndexError(f"boxes must list at most the batch's {features.shape[0]} images, got {len(boxes)}")
+    count = 0
     for image, part in enumerate(boxes):
         name = f"boxes[{image}]"
         checks.require_tensor(name, part)
-        if columns == 4:
-            checks.check_boxes(name, part)
-        else:
-            checks.check_shape(name, part, ["N", columns], " as (cx, cy, w, h, angle)")
-        checks.check_beside(name, part, "the features", features)
+        checks.check_boxes(name, part, rotated=columns == 5)
+        checks.check_same_device(name, part, "the features", features)
         checks.require_storage(part)
+        count += part.shape[0]
+    checks.check_count("boxes", count)

@@ -1,1 +1,1 @@
-"""What every op stands on: checks, registration with torch, and the compiled core."""
+"""What every op uses: checks, registration with torch, and the compiled core."""

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, strided
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx import Proxy
 
 from roiops._runtime.native import FLOATS
@@ -47,7 +48,7 @@ def require_integer(name: str, value: Any) -> None:
     if type(value) is not int:
         if not _is_scalar(value, whole=True):
             raise TypeError(f"{name} must be an integer, got {value!r}")
-    elif not torch.compiler.is_compiling() and not -(2**63) <= value < 2**63:
+    elif not is_compiling() and not -(2**63) <= value < 2**63:
         raise ValueError(f"{name} must fit in 64 bits, got {value}")
 
 
@@ -77,13 +78,13 @@ def is_plain(value: Any) -> bool:
 
 def require_storage(tensor: Any) -> None:
     """`check_storage`, for what a public function hands to torch's own ops."""
-    if not torch.compiler.is_compiling() and not torch.jit.is_tracing() and is_plain(tensor):
+    if not is_compiling() and not torch.jit.is_tracing() and is_plain(tensor):
         check_storage(torch.func.debug_unwrap(tensor))
 
 
 def check_storage(tensor: Tensor) -> None:
     """A storage can be shrunk under its tensors, as FSDP does to free them. Even a copy would then crash."""
-    if tensor.layout is not torch.strided or not (span := tensor.numel()):
+    if tensor.layout is not strided or not (span := tensor.numel()):
         return
     if not tensor.is_contiguous():
         span = 1
@@ -95,7 +96,7 @@ def check_storage(tensor: Tensor) -> None:
         )
 
 
-def differ(size: Any, other: Any) -> bool:
+def sizes_differ(size: Any, other: Any) -> bool:
     """Whether two sizes are known to differ. Dynamic ones are left for the kernel to compare."""
     unequal = size != other
     if type(unequal) is bool:
@@ -108,7 +109,7 @@ def differ(size: Any, other: Any) -> bool:
 def check_real(name: str, tensor: Tensor, dtypes: frozenset[torch.dtype] = REAL_DTYPES) -> None:
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} must hold floats or integers, got {tensor.dtype}")
-    if tensor.layout is not torch.strided:
+    if tensor.layout is not strided:
         raise TypeError(f"{name} must be a dense tensor, got {tensor.layout}")
 
 
@@ -118,11 +119,19 @@ def check_floats(name: str, tensor: Tensor) -> None:
     check_real(name, tensor)
 
 
+def check_count(name: str, count: Any, what: str = "boxes") -> None:
+    """Call this before allocating anything for the boxes. A dynamic size is left for the kernel."""
+    if type(count) is int and not is_dynamo_compiling() and count > MAX_BOXES:
+        check_at_most(f"{name}: the number of {what}", count, MAX_BOXES)
+
+
 def check_boxes(name: str, boxes: Tensor, rotated: bool = False) -> None:
-    if boxes.dim() != 2 or boxes.shape[1] != (5 if rotated else 4):
+    shape = boxes.shape
+    if len(shape) != 2 or shape[1] != (5 if rotated else 4):
         form = "[N, 5] as (cx, cy, w, h, angle)" if rotated else "[N, 4] as (x1, y1, x2, y2)"
-        raise ValueError(f"{name} must be {form}, got {list(boxes.shape)}")
+        raise ValueError(f"{name} must be {form}, got {list(shape)}")
     check_real(name, boxes)
+    check_count(name, shape[0])
 
 
 def check_shape(
@@ -133,15 +142,16 @@ def check_shape(
     dtypes: frozenset[torch.dtype] = REAL_DTYPES,
 ) -> None:
     """A dense tensor of numbers. A name in `shape` stands for any size."""
-    fits = tensor.dim() == len(shape)
-    for size, needed in zip(tensor.shape, shape, strict=False):
-        fits = fits and (isinstance(needed, str) or not differ(size, needed))
+    found = tensor.shape
+    fits = len(found) == len(shape)
+    for dim, needed in enumerate(shape if fits else ()):
+        fits = fits and (type(needed) is str or not sizes_differ(found[dim], needed))
     if not fits:
         raise ValueError(f"{name} must be [{', '.join(map(str, shape))}]{meaning}, got {list(tensor.shape)}")
     check_real(name, tensor, dtypes)
 
 
-def check_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+def check_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
     if not (tensor.is_cpu and other.is_cpu) and tensor.device != other.device:
         raise ValueError(
             f"{name} must be on the device of {other_name} ({other.device}), got {tensor.device}"

@@ -1,24 +1,24 @@
-"""The compiled core, and what a tensor must be before it goes there."""
+"""The compiled core, and the dtypes, layouts and devices that it takes."""
 
 from contextlib import AbstractContextManager
 
 import torch  # before the core, so that both use torch's OpenMP pool
-from torch import Tensor
+from torch import Tensor, float32, float64
 
 try:
     import roiops._core as core
 except ModuleNotFoundError as error:
     raise ImportError("roiops is not built for this Python: run `pip install .` in its checkout") from error
 
-FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
+FLOATS = frozenset([torch.float16, torch.bfloat16, float32, float64])
 
 
 def work_dtype(*tensors: Tensor) -> torch.dtype:
-    """The precision of geometry and sums on these."""
+    """The dtype in which coordinates and sums are computed for these tensors."""
     for tensor in tensors:
-        if tensor.dtype is torch.float64:
-            return torch.float64
-    return torch.float32
+        if tensor.dtype is float64:
+            return float64
+    return float32
 
 
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:

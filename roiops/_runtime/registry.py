@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
 from roiops._runtime import native, torch_private, transforms
@@ -17,6 +18,7 @@ from roiops._runtime.signature import Signature
 Function = Callable[..., Any]
 _LIBRARY = torch.library.Library("roiops", "DEF")
 _KERNELS: dict[str, Function] = {}
+ONNX_FORMS: dict[str, Function] = {}  # by op, filled by `roiops._onnx`
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
@@ -25,7 +27,6 @@ def register(
     *,
     kernel: Function,
     outputs: Function,
-    onnx: Function | None = None,
     gradient: Function | None = None,
     differentiable: Sequence[str] = (),
     batching: Function | None = None,
@@ -37,7 +38,6 @@ def register(
         schema: its only default value may be None.
         kernel: checks the arguments and runs the core. Compiled graphs come here too.
         outputs: gives the outputs' shapes and strides without data.
-        onnx: builds the op from standard nodes. It only ever sees the exporter's fake tensors.
         gradient: runs instead when an argument named in `differentiable` needs one. It first takes a
             function that computes the outputs, and hands those to `transforms.attach`. That function may be
             given the `name` and `arguments` of another op on the same tensors.
@@ -46,7 +46,6 @@ def register(
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, *tags))
     packet, signature = getattr(torch.ops.roiops, name), Signature(schema)
     op, sources = packet.default, [signature.names.index(each) for each in differentiable]
-
     _KERNELS[name] = kernel
 
     def needs_grad(arguments: tuple[Any, ...]) -> bool:
@@ -58,11 +57,12 @@ def register(
 
     def call(*arguments: Any) -> Any:
         # The dispatcher would double the time of a small call, so it is used only if it has something to do.
-        tensors = None if torch.compiler.is_compiling() else signature.exact_tensors(arguments)
-        if not (tensors and _go_direct(tensors)):
+        tensors = None if is_compiling() else signature.exact_tensors(arguments)
+        if not (tensors and _can_skip_dispatcher(tensors)):
             signature.require(arguments)
             return packet(*arguments)
-        if gradient and needs_grad(arguments):
+        # In inference mode the dispatcher skips autograd, even under `enable_grad`.
+        if gradient and needs_grad(arguments) and not torch.is_inference_mode_enabled():
             return gradient(
                 lambda name=name, arguments=arguments: _run(tensors[0], name, arguments), *arguments
             )
@@ -93,11 +93,11 @@ def register(
         name, on_autograd if gradient else torch.library.fallthrough_kernel, "Autograd", with_keyset=True
     )
     torch.library.register_fake(op, outputs, lib=_LIBRARY)
-    batching = batching or partial(transforms.in_a_loop, op)
+    batching = batching or partial(transforms.vmap_by_loop, op)
     torch.library.register_vmap(op, batching, lib=_LIBRARY)
     _LIBRARY.impl(name, partial(transforms.in_legacy_vmap, batching), "Batched")
     if mode := torch_private.FunctionalMode:
-        torch.library.register_torch_dispatch(op, mode, partial(_functionalize, onnx), lib=_LIBRARY)
+        torch.library.register_torch_dispatch(op, mode, partial(_functionalize, name), lib=_LIBRARY)
     return call
 
 
@@ -110,16 +110,16 @@ def _run(first: Tensor, name: str, arguments: tuple[Any, ...]) -> Any:
 
 
 @torch_private.hidden_from_dynamo
-def _go_direct(tensors: list[Tensor]) -> bool:
+def _can_skip_dispatcher(tensors: list[Tensor]) -> bool:
     idle = torch_private.dispatcher_is_idle() and not has_torch_function(tensors)
     return idle and native.core.have_readable_data(tensors)
 
 
-def _functionalize(onnx: Function | None, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def _functionalize(name: str, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """The ONNX exporter functionalizes every graph, however it was captured, so ops become nodes here."""
     if not torch.onnx.is_in_onnx_export():
         return mode.__torch_dispatch__(op, types, args, kwargs)
-    if onnx is None:
-        raise NotImplementedError(f"{op.name().replace('::', '.')} has no form in standard ONNX nodes")
+    if name not in ONNX_FORMS:
+        raise NotImplementedError(f"roiops.{name} has no form in standard ONNX nodes")
     with mode:
-        return onnx(*args, **kwargs)
+        return ONNX_FORMS[name](*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,6 +20,11 @@ _KINDS: dict[str, tuple[set[type], Callable[[str, Any], None]]] = {
 }
 
 
+def parameters(schema: str) -> list[list[str]]:
+    """The type and the name of each."""
+    return [each.partition("=")[0].split() for each in schema.partition("(")[2].partition(")")[0].split(",")]
+
+
 class Signature:
     def __init__(self, schema: str) -> None:
         self.names: list[str] = []
@@ -27,8 +33,7 @@ class Signature:
         self._integers: list[int] = []
         self._lists: list[tuple[int, set[type]]] = []
         choices = []
-        for position, parameter in enumerate(schema.partition("(")[2].partition(")")[0].split(",")):
-            declared, name = parameter.partition("=")[0].split()
+        for position, (declared, name) in enumerate(parameters(schema)):
             kind, many, optional = declared.rstrip("[2]?"), "[" in declared, "?" in declared
             exact, require = _KINDS[kind]
             self.names.append(name)
@@ -41,6 +46,8 @@ class Signature:
             elif exact == {int}:
                 self._integers.append(position)
         self._exact = set(itertools.product(*choices))
+        simple = [declared for declared, _ in parameters(schema)].count("Tensor") == len(self._tensors) > 1
+        self._pick = itemgetter(*self._tensors) if simple else None  # much quicker than `tensors`
 
     def require(self, arguments: tuple[Any, ...]) -> None:
         """The dispatcher would refuse the same, but name no argument."""
@@ -63,7 +70,7 @@ class Signature:
         for position in self._integers:
             if (arguments[position] or 0).bit_length() > 63:
                 return None
-        return self.tensors(arguments)
+        return [*self._pick(arguments)] if self._pick else self.tensors(arguments)
 
     def tensors(self, arguments: tuple[Any, ...], positions: list[int] | None = None) -> list[Tensor]:
         found: list[Tensor] = []

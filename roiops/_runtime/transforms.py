@@ -56,7 +56,7 @@ def attach(
         return list(_Attach.apply((outputs, saved, pull_back), *inputs))
 
 
-def in_a_loop(op: Callable[..., Any], info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
+def vmap_by_loop(op: Callable[..., Any], info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
     """The rule for `vmap` that suits any op."""
 
     def entry(index: int, value: Any, dim: Any) -> Any:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import roiops
 from tests.ops.helpers import assert_same, natively
 from tests.ops.tables import CALLS
 from tests.tooling.models import FEW, FIRST, LATER, Everything
@@ -32,3 +33,13 @@ def test_a_saved_model_serves_every_size(convert):
     loaded = torch.jit.load(file)
     for arguments in [FIRST, *LATER, *FEW]:
         assert_same(tree_leaves(loaded(*arguments)), tree_leaves(model(*arguments)))
+
+
+def test_a_list_of_rotated_boxes_can_be_traced():
+    def pool(features, *boxes):
+        return roiops.roi_align_rotated(features, list(boxes), 2)
+
+    features, boxes = CALLS["RoIAlignRotated"][1][1]
+    assert_same(
+        torch.jit.trace(pool, (features, *boxes))(features, *boxes[::-1]), pool(features, *boxes[::-1])
+    )

@@ -80,6 +80,12 @@ def test_weights_only_loads_a_module_if_its_class_is_allowed():
         assert torch.load(io.BytesIO(file.getvalue())).spatial_scale == 0.5
 
 
+def test_weights_only_loads_an_old_module_if_its_path_is_allowed():
+    old = b"\x80\x02croiops._roi_pool\nRoIPool\n)\x81."
+    with torch.serialization.safe_globals([(roiops.RoIPool, "roiops._roi_pool.RoIPool")]):
+        assert type(torch._weights_only_unpickler.load(io.BytesIO(old))) is roiops.RoIPool
+
+
 @pytest.mark.parametrize("name", ["roiops.FromALaterRelease", "roiops.nms"])
 def test_a_pickle_of_an_unknown_module_is_refused(name):
     with pytest.raises(ValueError, match=name):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from roiops import reference
-from roiops._ops.arguments import checked_pair, float_pair, int_pair
+from roiops._ops.arguments import FloatPair, IntPair, checked_pair, float_pair, int_pair
 from roiops._runtime import checks, native
 from roiops._runtime.registry import register
 
@@ -36,31 +36,28 @@ def base_anchors(
     centre = 0.0
     if convention == "torchvision":
         stretch = ratio.sqrt()[:, None]
-        reach_x, reach_y = (1 / stretch * size / 2).round(), (stretch * size / 2).round()
+        half_width, half_height = (1 / stretch * size / 2).round(), (stretch * size / 2).round()
     elif convention == "detectron2":
-        reach_x = (size[:, None] ** 2 / ratio).sqrt() / 2
-        reach_y = reach_x * ratio
+        half_width = (size[:, None] ** 2 / ratio).sqrt() / 2
+        half_height = half_width * ratio
     elif convention == "caffe":
         width = (_CAFFE_CELL**2 / ratio).sqrt().round()
         height = (width * ratio).round()
-        reach_x, reach_y = ((side[:, None] * size / _CAFFE_CELL - 1) / 2 for side in (width, height))
+        half_width, half_height = ((side[:, None] * size / _CAFFE_CELL - 1) / 2 for side in (width, height))
         centre = (_CAFFE_CELL - 1) / 2
     else:
         raise ValueError(f"convention must be 'torchvision', 'detectron2' or 'caffe', got {convention!r}")
-    return (torch.stack([-reach_x, -reach_y, reach_x, reach_y], dim=-1).reshape(-1, 4) + centre).float()
+    return (
+        torch.stack([-half_width, -half_height, half_width, half_height], dim=-1).reshape(-1, 4) + centre
+    ).float()
 
 
-def grid_anchors(
-    base: Tensor,
-    grid_size: int | tuple[int, int] | list[int],
-    stride: int | float | tuple[float, float] | list[float],
-    offset: float = 0.0,
-) -> Tensor:
+def grid_anchors(base: Tensor, grid_size: IntPair, stride: FloatPair, offset: float = 0.0) -> Tensor:
     """Copy `base`, which is `[A, 4]`, to every cell of a grid.
 
     Args:
         grid_size: `(height, width)` in cells.
-        stride: pixels from cell to cell, as one number or `(down, across)`.
+        stride: pixels from cell to cell, as one number or `(y, x)`.
         offset: where in a cell the anchors' origin lies, as a fraction of the stride. 0.5 is its centre.
 
     Returns:
@@ -70,7 +67,7 @@ def grid_anchors(
         return torch.ops.roiops.grid_anchors(base, int_pair(grid_size), float_pair(stride), offset)
     if torch.jit.is_tracing():  # the tracer cannot record a list of dynamic sizes as an op's argument
         checks.check_boxes("base", base)
-        return _in_torch(
+        return grid_anchors_in_torch(
             base, checked_pair("grid_size", grid_size, checks.require_integer), float_pair(stride), offset
         )
     return _op(base, int_pair(grid_size, "grid_size"), float_pair(stride), offset)
@@ -196,14 +193,13 @@ def _per_level(name: str, values: Any, levels: int, flat_is_shared: bool) -> lis
 
 def _output(base: Tensor, grid_size: Sequence[int], stride: Sequence[float], offset: float) -> Tensor:
     checks.check_boxes("base", base)
-    for name, pair in (("grid_size", grid_size), ("stride", stride)):
-        if len(pair) != 2:
-            raise ValueError(f"{name} must be (height, width), got {pair}")
+    if len(grid_size) != 2 or len(stride) != 2:
+        raise ValueError(f"grid_size and stride must be (height, width), got {grid_size} and {stride}")
     return base.new_empty((grid_size[0] * grid_size[1] * base.shape[0], 4), dtype=torch.float32)
 
 
 def _grid_anchors(base: Tensor, grid_size: Sequence[int], stride: Sequence[float], offset: float) -> Tensor:
-    if any(side < 0 for side in grid_size):
+    if grid_size and min(grid_size) < 0:
         raise ValueError(f"grid_size must not be negative, got {grid_size}")
     checks.check_at_most(
         "grid_size times the base anchors", math.prod(grid_size) * (base.numel() // 4), checks.MAX_BOXES
@@ -211,14 +207,16 @@ def _grid_anchors(base: Tensor, grid_size: Sequence[int], stride: Sequence[float
     _check_steps(stride, offset)
     out = _output(base, grid_size, stride, offset)
     if out.numel():
-        (rows, columns), (down, across), base = grid_size, stride, native.dense(base, torch.float32)
+        (rows, columns), (step_y, step_x), base = grid_size, stride, native.dense(base, torch.float32)
         native.core.grid_anchors(
-            base=base, rows=rows, columns=columns, stride_y=down, stride_x=across, offset=offset, out=out
+            base=base, rows=rows, columns=columns, stride_y=step_y, stride_x=step_x, offset=offset, out=out
         )
     return out
 
 
-def _in_torch(base: Tensor, grid_size: Sequence[int], stride: Sequence[float], offset: float) -> Tensor:
+def grid_anchors_in_torch(
+    base: Tensor, grid_size: Sequence[int], stride: Sequence[float], offset: float
+) -> Tensor:
     _check_steps(stride, offset)
     return reference.grid_anchors(base, grid_size, stride, offset)
 
@@ -233,5 +231,4 @@ _op = register(
     "grid_anchors(Tensor base, SymInt[2] grid_size, float[] stride, float offset) -> Tensor",
     kernel=_grid_anchors,
     outputs=_output,
-    onnx=_in_torch,
 )

@@ -1,14 +1,13 @@
 """The overlap of boxes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from roiops import reference
 from roiops._ops.boxes import pairs
-from roiops._ops.boxes.rotated_formats import rotated_iou
+from roiops._ops.boxes.formats import as_corners, rotated_iou
 from roiops._runtime import checks, native
 from roiops._runtime.native import work_dtype
 from roiops._runtime.registry import Function, register
@@ -34,30 +33,16 @@ def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
             return iou_once_format_is_known(boxes1, boxes2, fmt)
     if fmt in ["cxcywhr", "xywhr", "xyxyxyxy"]:
         return rotated_iou(boxes1, boxes2, fmt)
-    first, second = as_corners(boxes1, fmt, "boxes1"), as_corners(boxes2, fmt, "boxes2")
+    if fmt != "xyxy":
+        boxes1, boxes2 = as_corners(boxes1, fmt, "boxes1"), as_corners(boxes2, fmt, "boxes2")
     if torch.jit.is_scripting():
-        return torch.ops.roiops.box_iou(first, second)
-    return _op(first, second)
+        return torch.ops.roiops.box_iou(boxes1, boxes2)
+    return _op(boxes1, boxes2)
 
 
 def iou_once_format_is_known(boxes1: Tensor, boxes2: Tensor, fmt: str) -> Tensor:
     """What torch.fx records when the format is an input of the graph."""
     return box_iou(boxes1, boxes2, fmt)
-
-
-def as_corners(boxes: Tensor, fmt: str, name: str) -> Tensor:
-    if fmt == "xyxy":
-        return boxes
-    if fmt not in ["xywh", "cxcywh"]:
-        raise ValueError(
-            f"fmt must be 'xyxy', 'xywh', 'cxcywh', 'xywhr', 'cxcywhr' or 'xyxyxyxy', got '{fmt}'"
-        )
-    if not torch.jit.is_scripting():
-        checks.require_tensor(name, boxes)
-        pairs.check_rows(name, boxes, 4)
-        checks.require_storage(boxes)
-    origin, size = boxes.to(torch.float64 if boxes.dtype == torch.float64 else torch.float32).chunk(2, dim=-1)
-    return torch.cat([origin, origin + size] if fmt == "xywh" else [origin - size / 2, origin + size / 2], -1)
 
 
 def _output(boxes1: Tensor, boxes2: Tensor) -> Tensor:
@@ -74,7 +59,7 @@ def _box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 def _backward_output(grad: Tensor, boxes1: Tensor, boxes2: Tensor) -> Tensor:
     shape = pairs.matrix_shape(boxes1, boxes2, 4)
     checks.check_shape("grad", grad, shape)
-    checks.check_beside("grad", grad, "boxes1", boxes1)
+    checks.check_same_device("grad", grad, "boxes1", boxes1)
     return boxes1.new_empty(*shape[:-1], 4, dtype=work_dtype(boxes1, boxes2))
 
 
@@ -102,18 +87,13 @@ def _gradient(compute: Function, *boxes: Tensor) -> Tensor:
     return attach([compute()], boxes, boxes, pull_back)[0]
 
 
-def _batching(_: Any, dims: Sequence[int | None], *both: Tensor) -> tuple[Tensor, int]:
-    return _op(*pairs.batched(dims, both, 4)), 0
-
-
-_op = register(
+_op: Function = register(
     "box_iou(Tensor boxes1, Tensor boxes2) -> Tensor",
     kernel=_box_iou,
     outputs=_output,
-    onnx=reference.box_iou,
     gradient=_gradient,
     differentiable=["boxes1", "boxes2"],
-    batching=_batching,
+    batching=lambda _, dims, *both: (_op(*pairs.batched(dims, both, 4)), 0),
 )
 _backward_op = register(
     "box_iou_backward(Tensor grad, Tensor boxes1, Tensor boxes2) -> Tensor",

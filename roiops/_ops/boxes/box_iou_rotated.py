@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, strided
 
 from roiops import reference
 from roiops._ops.boxes import pairs
@@ -35,7 +34,7 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, paired: bool = False, over: 
 
 def _shape(boxes1: Tensor, boxes2: Tensor, paired: bool) -> list[int]:
     shape = pairs.matrix_shape(boxes1, boxes2, 5)
-    if paired and checks.differ(shape.pop(), shape[-1]):
+    if paired and checks.sizes_differ(shape.pop(), shape[-1]):
         got = f"{list(boxes1.shape)} and {list(boxes2.shape)}"
         raise ValueError(f"boxes1 and boxes2 must hold as many boxes to be paired, got {got}")
     return shape
@@ -52,16 +51,22 @@ def _as_list(boxes: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return dense(boxes if len(shape) == 1 else boxes.expand(*shape, 5).flatten(0, -2), dtype)
 
 
-def _ready_rows(boxes: Tensor) -> int:
+def _fast_path_rows(boxes: Tensor) -> int:
     """How many boxes there are if the CPU kernel can take them as they are, and else 0."""
     shape = boxes.shape
-    plain = boxes.dtype is torch.float32 and boxes.is_cpu and boxes.layout is torch.strided
-    return shape[0] if plain and len(shape) == 2 and shape[1] == 5 and boxes.is_contiguous() else 0
+    plain = boxes.dtype is float32 and boxes.is_cpu and boxes.layout is strided
+    fits = len(shape) == 2 and shape[1] == 5 and shape[0] <= checks.MAX_BOXES
+    return shape[0] if plain and fits and boxes.is_contiguous() else 0
 
 
 def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor, paired: bool, over: str) -> Tensor:
     kernel = native.core.box_iou_rotated
-    if over == "union" and not paired and (rows := _ready_rows(boxes1)) and (columns := _ready_rows(boxes2)):
+    if (
+        over == "union"
+        and not paired
+        and (rows := _fast_path_rows(boxes1))
+        and (columns := _fast_path_rows(boxes2))
+    ):
         out = boxes1.new_empty(rows, columns)  # the general way would take a third of a small call's time
         kernel(first=boxes1, second=boxes2, paired=False, over=over, out=out)
         return out
@@ -80,7 +85,7 @@ def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor, paired: bool, over: str) ->
 def _backward_output(grad: Tensor, boxes1: Tensor, boxes2: Tensor, paired: bool, over: str) -> Tensor:
     shape = _shape(boxes1, boxes2, paired)
     checks.check_shape("grad", grad, shape)
-    checks.check_beside("grad", grad, "boxes1", boxes1)
+    checks.check_same_device("grad", grad, "boxes1", boxes1)
     return boxes1.new_empty(*(shape if paired else shape[:-1]), 5, dtype=work_dtype(boxes1, boxes2))
 
 
@@ -132,17 +137,13 @@ def _second_gradient(
     return attach([compute()], (grad, boxes1, boxes2), (grad, boxes1, boxes2), pull_back)[0]
 
 
-def _batching(_: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
-    return _op(*pairs.batched(dims[:2], arguments[:2], 5), *arguments[2:]), 0
-
-
-_op = register(
+_op: Function = register(
     "box_iou_rotated(Tensor boxes1, Tensor boxes2, bool paired, str over) -> Tensor",
     kernel=_box_iou_rotated,
     outputs=_output,
     gradient=_gradient,
     differentiable=["boxes1", "boxes2"],
-    batching=_batching,
+    batching=lambda _, dims, *given: (_op(*pairs.batched(dims[:2], given[:2], 5), *given[2:]), 0),
 )
 _backward_op = register(
     "box_iou_rotated_backward(Tensor grad, Tensor boxes1, Tensor boxes2, bool paired, str over) -> Tensor",

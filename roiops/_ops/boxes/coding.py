@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from roiops._runtime import checks, native, onnx
+from roiops._runtime import checks, native
 from roiops._runtime.native import dense, work_dtype
 from roiops._runtime.registry import Function, register
 from roiops._runtime.transforms import attach
@@ -44,12 +44,13 @@ def decode_boxes(
 def _output(name: str, values: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
     checks.check_boxes("anchors", anchors)
     shape = values.shape
-    in_fours = (len(shape) == 2 and shape[1] % 4 == 0) or (len(shape) == 3 and shape[2] == 4)
-    if not in_fours or checks.differ(shape[0], anchors.shape[0]):
+    whole_boxes = (len(shape) == 2 and shape[1] % 4 == 0) or (len(shape) == 3 and shape[2] == 4)
+    if not whole_boxes or checks.sizes_differ(shape[0], anchors.shape[0]):
         needed = f"[N, 4], [N, K, 4] or [N, 4K] for N = {anchors.shape[0]} anchors"
         raise ValueError(f"{name} must be {needed}, got {list(shape)}")
     checks.check_real(name, values)
-    checks.check_beside("anchors", anchors, name, values)
+    checks.check_count(name, values.numel() // 4)
+    checks.check_same_device("anchors", anchors, name, values)
     if len(weights) != 4:
         raise ValueError(f"weights must be four numbers, for (dx, dy, dw, dh), got {weights}")
     return values.new_empty(shape, dtype=work_dtype(values, anchors))
@@ -59,7 +60,7 @@ def _code(name: str, values: Tensor, anchors: Tensor, weights: Sequence[float]) 
     out = _output(name, values, anchors, weights)
     checks.check_positive("weights", weights)
     if out.numel():
-        shape, anchors = (len(anchors), -1, 4), dense(anchors, out.dtype)
+        shape, anchors = (anchors.shape[0], -1, 4), dense(anchors, out.dtype)
         values, decode = dense(values, out.dtype).view(shape), name == "deltas"
         native.core.code_boxes(
             values=values, anchors=anchors, weights=weights, decode=decode, out=out.view(shape)
@@ -84,45 +85,15 @@ def _decode_gradient(compute: Function, deltas: Tensor, anchors: Tensor, weights
     return attach([compute()], [deltas], [deltas, anchors], pull_back)[0]
 
 
-def _onnx_terms(values: Tensor, anchors: Tensor, weights: Sequence[float]) -> tuple[Tensor, ...]:
-    """`values` as `[N, K, 4]`, the anchors' centres and sizes as `[N, 1, 2]`, and the weights.
-
-    The references will not do here: torch 2.11 cannot take on a constant tensor at this stage.
-    """
-    checks.check_positive("weights", weights)
-    dtype = work_dtype(values, anchors)
-    values, anchors = values.to(dtype), anchors.to(dtype)[:, None]
-    size, one = anchors[..., 2:] - anchors[..., :2], values.new_ones(1)
-    factors = torch.cat([one * onnx.constant(weight, one) for weight in weights])
-    return values.flatten(1).unflatten(1, (-1, 4)), anchors[..., :2] + size / 2, size, factors
-
-
-def _onnx_encode(boxes: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
-    corners, anchor_centre, anchor_size, factors = _onnx_terms(boxes, anchors, weights)
-    size = corners[..., 2:] - corners[..., :2]
-    shift = (corners[..., :2] + size / 2 - anchor_centre) / anchor_size
-    return (torch.cat([shift, (size / anchor_size).log()], dim=2) * factors).reshape(boxes.shape)
-
-
-def onnx_decode(deltas: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
-    steps, anchor_centre, anchor_size, factors = _onnx_terms(deltas, anchors, weights)
-    steps, most = steps / factors, onnx.constant(MAX_LOG_GROWTH, steps)
-    centre = steps[..., :2] * anchor_size + anchor_centre
-    reach = torch.where(steps[..., 2:] > most, most, steps[..., 2:]).exp() * anchor_size / 2
-    return torch.cat([centre - reach, centre + reach], dim=2).reshape(deltas.shape)
-
-
 _encode_op = register(
     "encode_boxes(Tensor boxes, Tensor anchors, float[] weights) -> Tensor",
     kernel=partial(_code, "boxes"),
     outputs=partial(_output, "boxes"),
-    onnx=_onnx_encode,
 )
 _decode_op = register(
     "decode_boxes(Tensor deltas, Tensor anchors, float[] weights) -> Tensor",
     kernel=partial(_code, "deltas"),
     outputs=partial(_output, "deltas"),
-    onnx=onnx_decode,
     gradient=_decode_gradient,
     differentiable=["deltas"],
 )

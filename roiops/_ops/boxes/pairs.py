@@ -15,12 +15,13 @@ def check_rows(name: str, boxes: Tensor, width: int) -> torch.Size:
     if len(shape) < 2 or shape[-1] != width:
         raise ValueError(f"{name} must be [N, {width}] or [..., N, {width}], got {list(shape)}")
     checks.check_real(name, boxes)
+    checks.check_count(name, shape[-2])
     return shape
 
 
 def matrix_shape(boxes1: Tensor, boxes2: Tensor, width: int) -> list[int]:
     shapes = shape1, shape2 = check_rows("boxes1", boxes1, width), check_rows("boxes2", boxes2, width)
-    checks.check_beside("boxes2", boxes2, "boxes1", boxes1)
+    checks.check_same_device("boxes2", boxes2, "boxes1", boxes1)
     shape = [shape1[-2], shape2[-2]]
     if len(shape1) == 2 == len(shape2):
         return shape
@@ -36,10 +37,11 @@ def matrix_shape(boxes1: Tensor, boxes2: Tensor, width: int) -> list[int]:
 def run(kernel: Function, boxes1: Tensor, boxes2: Tensor, **tensors: Tensor) -> None:
     """The core takes one batch dimension at most, and no broadcasting."""
     out = tensors["out"]
-    if out.dim() > 2:
+    if out.ndim > 2:
         boxes1, boxes2 = (boxes.expand(*out.shape[:-2], -1, -1).flatten(0, -3) for boxes in (boxes1, boxes2))
         tensors = {name: tensor.flatten(0, -3) for name, tensor in tensors.items()}
-    kernel(first=dense(boxes1, out.dtype), second=dense(boxes2, out.dtype), **tensors)
+    dtype = out.dtype
+    kernel(first=dense(boxes1, dtype), second=dense(boxes2, dtype), **tensors)
 
 
 def batched(dims: Sequence[int | None], both: Sequence[Tensor], width: int) -> list[Tensor]:

@@ -5,20 +5,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from roiops._ops.nms.nms import UNKNOWN_LENGTH, greedy_nms, greedy_output, in_one_class
+from roiops._ops.nms.nms import DYNAMIC_LENGTH, greedy_nms, greedy_output, without_classes
 from roiops._runtime.registry import register
 
 
 def nms_rotated(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None) -> Tensor:
     """`nms` by the IoU that `box_iou_rotated` gives.
 
-    Args:
-        boxes: `[N, 5]` as `(cx, cy, w, h, angle)`, in degrees counter-clockwise on the screen.
-        scores: `[N]`. The lower index wins a tie, and NaN comes last.
-        max_output: stop after keeping this many.
-
-    Returns:
-        The kept boxes' int64 indices, by falling score.
+    `boxes` is `[N, 5]` as `(cx, cy, w, h, angle)`, in degrees counter-clockwise on the screen.
     """
     if torch.jit.is_scripting():
         return torch.ops.roiops.nms_rotated(boxes, scores, iou_threshold, max_output)
@@ -40,14 +34,14 @@ def batched_nms_rotated(
 _kernel, _output = partial(greedy_nms, rotated=True), partial(greedy_output, rotated=True)
 _nms_op = register(
     "nms_rotated(Tensor boxes, Tensor scores, float iou_threshold, SymInt? max_output=None) -> Tensor",
-    kernel=in_one_class(_kernel),
-    outputs=in_one_class(_output),
-    tags=UNKNOWN_LENGTH,
+    kernel=without_classes(_kernel),
+    outputs=without_classes(_output),
+    tags=DYNAMIC_LENGTH,
 )
 _batched_op = register(
     "batched_nms_rotated(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold,"
     " SymInt? max_output=None) -> Tensor",
     kernel=_kernel,
     outputs=_output,
-    tags=UNKNOWN_LENGTH,
+    tags=DYNAMIC_LENGTH,
 )

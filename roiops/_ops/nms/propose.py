@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from roiops._ops.boxes.coding import onnx_decode
 from roiops._ops.nms import nms
-from roiops._runtime import checks, native, onnx
+from roiops._runtime import checks, native
 from roiops._runtime.native import dense, work_dtype
 from roiops._runtime.registry import register
 
@@ -25,7 +24,7 @@ def propose(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each image: take the best anchors, decode and clip them, drop the small boxes, and run NMS.
 
-    The shapes are fixed, nothing waits for the device, and no result has a gradient.
+    The shapes are fixed, there is no host-device sync, and no result has a gradient.
 
     Args:
         anchors: `[N, 4]`, level after level.
@@ -74,7 +73,7 @@ def _outputs(
     checks.check_shape("deltas", deltas, [*scores.shape, 4])
     checks.check_shape("image_sizes", image_sizes, [images, 2], " as (height, width)")
     for name, tensor in (("anchors", anchors), ("deltas", deltas), ("image_sizes", image_sizes)):
-        checks.check_beside(name, tensor, "scores", scores)
+        checks.check_same_device(name, tensor, "scores", scores)
     return (
         scores.new_empty((images, post_nms, 4), dtype=work_dtype(anchors, deltas)),
         scores.new_empty((images, post_nms)),
@@ -82,7 +81,7 @@ def _outputs(
     )
 
 
-def _check_settings(pre_nms: int, post_nms: int, iou_threshold: float, min_size: float) -> None:
+def check_proposal_settings(pre_nms: int, post_nms: int, iou_threshold: float, min_size: float) -> None:
     nms.check_settings(iou_threshold)
     for name, value in (("pre_nms", pre_nms), ("post_nms", post_nms), ("min_size", min_size)):
         if not value >= 0:
@@ -101,15 +100,15 @@ def _propose(
     min_size: float,
     level_sizes: Sequence[int] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _check_settings(pre_nms, post_nms, iou_threshold, min_size)
-    boxes, out_scores, counts = _outputs(anchors, scores, deltas, image_sizes, pre_nms, post_nms)
-    count, most = anchors.shape[0], native.core.max_levels
-    checks.check_at_most("the number of anchors", count, checks.MAX_BOXES)
+    check_proposal_settings(pre_nms, post_nms, iou_threshold, min_size)
+    checks.check_boxes("anchors", anchors)
+    count, limit = anchors.shape[0], native.core.max_levels
     sizes = [count] if level_sizes is None else level_sizes
-    if not 1 <= len(sizes) <= most or min(sizes) < 0 or sum(sizes) != count:
+    if not 1 <= len(sizes) <= limit or min(sizes) < 0 or sum(sizes) != count:
         raise ValueError(
-            f"level_sizes must be 1 to {most} counts that add up to {count} anchors, got {sizes}"
+            f"level_sizes must be 1 to {limit} counts that add up to {count} anchors, got {sizes}"
         )
+    boxes, out_scores, counts = _outputs(anchors, scores, deltas, image_sizes, pre_nms, post_nms)
     if scores.numel() == 0 or pre_nms == 0 or post_nms == 0:
         return boxes.zero_(), out_scores.zero_(), counts.zero_()
 
@@ -131,48 +130,10 @@ def _propose(
     return boxes, dense(values, scores.dtype), counts
 
 
-def _onnx(
-    anchors: Tensor,
-    scores: Tensor,
-    deltas: Tensor,
-    image_sizes: Tensor,
-    pre_nms: int,
-    post_nms: int,
-    iou_threshold: float,
-    min_size: float,
-    level_sizes: Sequence[int] | None,
-) -> tuple[Tensor, ...]:
-    def for_image(image: int) -> tuple[Tensor, ...]:
-        order = nms.onnx_order(scores[image])
-        members = levels.index_select(0, order) == torch.arange(len(sizes), device=order.device)[:, None]
-        best = (members & (members.long().cumsum(1) <= pre_nms)).any(dim=0).nonzero()[:, 0]
-        order, members = order.index_select(0, best), members.index_select(1, best)
-        boxes = onnx_decode(deltas[image].index_select(0, order), anchors.index_select(0, order), [1.0] * 4)
-        edges = image_sizes[image].to(boxes.dtype).flip(0).repeat(2)
-        boxes = torch.where(boxes < 0, 0.0, boxes)  # unlike Clip and Min, Where is sure to keep NaN
-        boxes = torch.where(boxes > edges, edges, boxes)
-        large = boxes[:, 2:] - boxes[:, :2] >= onnx.constant(min_size, boxes)
-        kept = nms.onnx_survivors(boxes, large[:, 0] & large[:, 1], members, iou_threshold, post_nms)
-        places, values = nms.onnx_first_kept(kept, post_nms), scores[image].index_select(0, order)
-        return (
-            nms.onnx_rows_at(places, boxes, 0),
-            nms.onnx_rows_at(places, values, 0),
-            (places > 0).long().sum(),
-        )
-
-    _check_settings(pre_nms, post_nms, iou_threshold, min_size)
-    sizes = [anchors.shape[0]] if level_sizes is None else level_sizes
-    if checks.differ(sum(sizes), anchors.shape[0]):
-        raise ValueError(f"level_sizes must add up to {anchors.shape[0]} anchors, got {sizes}")
-    levels = torch.cat([scores.new_full((size,), i, dtype=torch.int64) for i, size in enumerate(sizes)])
-    return nms.onnx_each_image(for_image, scores, "propose")
-
-
 _op = register(
     "propose(Tensor anchors, Tensor scores, Tensor deltas, Tensor image_sizes, SymInt pre_nms,"
     " SymInt post_nms, float iou_threshold, float min_size, SymInt[]? level_sizes)"
     " -> (Tensor, Tensor, Tensor)",
     kernel=_propose,
     outputs=_outputs,
-    onnx=_onnx,
 )

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from roiops._ops.nms import nms
-from roiops._runtime import checks, native, onnx
-from roiops._runtime.native import work_dtype
+from roiops._runtime import checks, native
 from roiops._runtime.registry import register
 
 
@@ -14,7 +13,7 @@ def select_detections(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each image: NMS within each class, over the pairs of a box and a class that score high enough.
 
-    The shapes are fixed, nothing waits for the device, and no result has a gradient.
+    The shapes are fixed, there is no host-device sync, and no result has a gradient.
 
     Args:
         boxes: `[B, N, 4]` as `(x1, y1, x2, y2)`, or `[B, N, K, 4]` if each class has its own.
@@ -31,27 +30,29 @@ def select_detections(
     return _op(boxes, scores, iou_threshold, score_threshold, max_output)
 
 
-def _box_dtype(boxes: Tensor) -> torch.dtype:
+def box_dtype(boxes: Tensor) -> torch.dtype:
     return boxes.dtype if boxes.is_floating_point() else torch.float32
 
 
-def _check_tensors(boxes: Tensor, scores: Tensor) -> None:
+def check_detections(boxes: Tensor, scores: Tensor) -> None:
     checks.check_shape("scores", scores, ["B", "N", "K"])
     checks.check_floats("scores", scores)
     images, rows, columns = scores.shape
     shape = [images, rows, columns, 4] if boxes.dim() > 3 else [images, rows, 4]
     checks.check_shape("boxes", boxes, shape, ": [B, N, 4] or [B, N, K, 4] for scores of [B, N, K]")
-    checks.check_beside("boxes", boxes, "scores", scores)
+    checks.check_same_device("boxes", boxes, "scores", scores)
+    checks.check_count("scores", rows * columns, "scores for each image")
+    checks.check_count("boxes", rows)
 
 
 def _outputs(
     boxes: Tensor, scores: Tensor, _: float, __: float | None, max_output: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    _check_tensors(boxes, scores)
+    check_detections(boxes, scores)
     images = scores.shape[0]
     labels = scores.new_empty((images, max_output), dtype=torch.int64)
     return (
-        boxes.new_empty((images, max_output, 4), dtype=_box_dtype(boxes)),
+        boxes.new_empty((images, max_output, 4), dtype=box_dtype(boxes)),
         scores.new_empty((images, max_output)),
         labels,
         labels.new_empty(images),
@@ -67,7 +68,6 @@ def _select(
         boxes, scores, iou_threshold, score_threshold, max_output
     )
     images, rows, columns = scores.shape
-    checks.check_at_most("the number of scores for each image", rows * columns, checks.MAX_BOXES)
     if 0 in (images, rows, columns, max_output):
         return out_boxes.zero_(), out_scores.zero_(), labels.zero_(), counts.zero_()
     native.core.select_detections(
@@ -83,34 +83,9 @@ def _select(
     return out_boxes, out_scores, labels, counts
 
 
-def _onnx(
-    boxes: Tensor, scores: Tensor, iou_threshold: float, score_threshold: float | None, max_output: int
-) -> tuple[Tensor, ...]:
-    def for_image(image: int) -> tuple[Tensor, ...]:
-        values = scores[image].flatten()
-        pairs = torch.arange(values.shape[0], device=values.device)
-        if score_threshold is not None:
-            wide = values.to(work_dtype(values))
-            pairs = (wide > onnx.constant(score_threshold, wide)).nonzero()[:, 0]
-        pairs = pairs.index_select(0, nms.onnx_order(values.index_select(0, pairs)))
-        columns = pairs.new_full((1,), scores.shape[2])
-        rows = onnx.node("Div", pairs, columns, shape=pairs.shape, dtype=torch.int64)
-        labels = pairs - rows * columns
-        found = boxes[image].flatten(0, -2).index_select(0, pairs if boxes.dim() == 4 else rows)
-        kept = nms.onnx_survivors(found, None, nms.onnx_classes(labels), iou_threshold, max_output)
-        places = nms.onnx_first_kept(kept, max_output)
-        parts = (found.to(_box_dtype(boxes)), values.index_select(0, pairs), labels)
-        return *(nms.onnx_rows_at(places, part, 0) for part in parts), (places > 0).long().sum()
-
-    nms.check_settings(iou_threshold, max_output, score_threshold)
-    _check_tensors(boxes, scores)
-    return nms.onnx_each_image(for_image, scores, "select_detections")
-
-
 _op = register(
     "select_detections(Tensor boxes, Tensor scores, float iou_threshold, float? score_threshold,"
     " SymInt max_output) -> (Tensor, Tensor, Tensor, Tensor)",
     kernel=_select,
     outputs=_outputs,
-    onnx=_onnx,
 )

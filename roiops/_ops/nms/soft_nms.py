@@ -59,10 +59,9 @@ def _soft_nms(
     if gaussian := method == "gaussian":
         checks.check_positive("sigma", [sigma])
     count, dtype = boxes.shape[0], work_dtype(boxes, scores)
-    checks.check_at_most("the number of boxes", count, checks.MAX_BOXES)
-    most = count if max_output is None else min(count, max_output)
-    keep, new_scores = boxes.new_empty(most, dtype=torch.int64), boxes.new_empty(most, dtype=dtype)
-    if most:
+    limit = count if max_output is None else min(count, max_output)
+    keep, new_scores = boxes.new_empty(limit, dtype=torch.int64), boxes.new_empty(limit, dtype=dtype)
+    if limit:
         native.core.soft_nms(
             boxes=dense(boxes, dtype),
             scores=dense(scores, dtype),
@@ -75,8 +74,8 @@ def _soft_nms(
             new_scores=new_scores,
             count=(kept := keep.new_empty(())),
         )
-        most = int(kept)  # the one wait for the device
-    return keep.resize_(most), dense(new_scores.resize_(most), _score_dtype(boxes, scores))
+        limit = int(kept)  # the only host-device sync
+    return keep.resize_(limit), dense(new_scores.resize_(limit), _score_dtype(boxes, scores))
 
 
 def _outputs(boxes: Tensor, scores: Tensor, *settings: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -90,5 +89,5 @@ _op = register(
     " float score_threshold, Tensor? idxs=None, SymInt? max_output=None) -> (Tensor, Tensor)",
     kernel=_soft_nms,
     outputs=_outputs,
-    tags=nms.UNKNOWN_LENGTH,
+    tags=nms.DYNAMIC_LENGTH,
 )

@@ -1,73 +1,62 @@
 """Registers a pooling op that is linear in the features, so that each pass is the other's derivative."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from roiops._ops.pooling import shared
+from roiops._ops.pooling.shared import Options
 from roiops._runtime import native
 from roiops._runtime.registry import Function, register
+from roiops._runtime.signature import parameters
 from roiops._runtime.transforms import attach
 
 
 def register_linear(
-    name: str,
-    options: str,
-    named: Callable[..., dict[str, Any]],
-    node: Function | None,
-    kind: shared.Kind = shared.UPRIGHT,
-) -> tuple[Function, Function]:
-    """`shared.register_forward` for the core's function `name`, and `NAME_backward` with it.
+    *schemas: str, check: Callable[[Options], None] = lambda _: None, kind: shared.Kind = shared.AXIS_ALIGNED
+) -> list[Function]:
+    """Defines the ops for the core's function that the first schema names, and returns the forward ones.
 
     Args:
-        options: the end of the schemas.
-        named: checks the options, and gives them as the core takes them.
+        schemas: of the op on one map, of that on a pyramid if there is one, and of the backward op.
+            They all end in the same options.
+        check: checks the options, and brings them to the form that the core takes.
     """
+    name = schemas[0].partition("(")[0]
+    extra = [(position, each) for position, (_, each) in enumerate(parameters(schemas[-1]))][6:]
 
-    def forward(
-        features: list[Tensor],
-        rois: Tensor,
-        size: Sequence[int],
-        scales: Sequence[float],
-        min_cells: float,
-        *rest: Any,
-    ) -> Tensor:
-        out, kernel = shared.checked_output(features, rois, size, scales, kind), getattr(native.core, name)
-        return shared.forward(kernel, features, rois, scales, min_cells, out, **named(*rest))
+    def forward(maps: Any, rois: Tensor, size: Any, scales: Any, min_cells: float, named: Options) -> Tensor:
+        check(named)
+        out = shared.output(maps, rois, size, scales, kind)
+        return shared.forward(getattr(native.core, name), maps, rois, scales, min_cells, out, named)
 
-    def backward(
-        grad: Tensor,
-        rois: Tensor,
-        sizes: Sequence[int],
-        channels_last: bool,
-        scales: Sequence[float],
-        min_cells: float,
-        *rest: Any,
-    ) -> list[Tensor]:
-        kernel, settings = getattr(native.core, name), named(*rest)
-        return shared.backward(kernel, grad, rois, sizes, channels_last, scales, min_cells, kind, **settings)
+    def backward(*arguments: Any) -> list[Tensor]:
+        check(named := {each: arguments[position] for position, each in extra})
+        return shared.backward(getattr(native.core, name), named, kind, *arguments[:6])
 
-    def gradient(
-        compute: Function, features: list[Tensor], rois: Tensor, _: Sequence[int], *rest: Any
-    ) -> Tensor:
-        out, layout = compute(), shared.layout_of(features)
-        return attach([out], features, [rois], lambda grad, rois: backward_op(grad, rois, *layout, *rest))[0]
+    def gradient(compute: Function, maps: list[Tensor], rois: Tensor, _: Any, *rest: Any) -> Tensor:
+        out, (scales, min_cells, named) = compute(), rest
+        settings = (*shared.layout_of(maps), scales, min_cells, *[named[each] for _, each in extra])
+        return attach([out], maps, [rois], lambda grad, rois: backward_op(grad, rois, *settings))[0]
 
-    def backward_gradient(
-        compute: Function, grad: Tensor, rois: Tensor, _: Sequence[int], __: bool, *rest: Any
-    ) -> list[Tensor]:
-        size = list(grad.shape[2:])
-        return attach(compute(), [grad], [rois], lambda *some: [pyramid_op(some[:-1], some[-1], size, *rest)])
+    def backward_gradient(compute: Function, grad: Tensor, rois: Tensor, *rest: Any) -> list[Tensor]:
+        size, (_, _, scales, min_cells, *options) = list(grad.shape[2:]), rest
 
-    op, pyramid_op = shared.register_forward(name, options, forward, gradient, node, kind)
+        def pool(*tensors: Tensor) -> list[Tensor]:
+            if len(ops) == 1:
+                return [ops[0](*tensors, size, *scales, *options)]
+            return [ops[1](tensors[:-1], tensors[-1], size, scales, min_cells, *options)]
+
+        return attach(compute(), [grad], [rois], pool)
+
+    ops = [shared.register_forward(schema, forward, gradient, kind) for schema in schemas[:-1]]
     backward_op = register(
-        f"{name}_backward(Tensor grad, Tensor rois, SymInt[] sizes, bool channels_last, float[] scales,"
-        f" float min_cells{options}) -> Tensor[]",
+        schemas[-1],
         kernel=backward,
         outputs=partial(shared.gradients, kind=kind),
         gradient=backward_gradient,
         differentiable=["grad"],
     )
-    return op, pyramid_op
+    return ops

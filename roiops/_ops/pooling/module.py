@@ -2,13 +2,14 @@
 
 from torch import nn
 
+from roiops._ops.arguments import IntPair
 from roiops._runtime import checks
 
 _SETTINGS = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
 
 
 class PoolingModule(nn.Module):
-    def __init__(self, output_size: int | tuple[int, int] | list[int], spatial_scale: float) -> None:
+    def __init__(self, output_size: IntPair, spatial_scale: float) -> None:
         super().__init__()
         checks.require_number("spatial_scale", spatial_scale)
         self.output_size = output_size
@@ -16,3 +17,9 @@ class PoolingModule(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in _SETTINGS if hasattr(self, name))
+
+
+class SamplingModule(PoolingModule):
+    def __init__(self, output_size: IntPair, spatial_scale: float, sampling_ratio: int) -> None:
+        super().__init__(output_size, spatial_scale)
+        self.sampling_ratio = sampling_ratio

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from roiops._ops.arguments import as_rois, int_pair
+from roiops._ops.arguments import IntPair, RoIs, as_rois, int_pair
 from roiops._ops.pooling import roi_align, roi_align_rotated, roi_pool
+from roiops._ops.pooling.shared import check_sizes
 from roiops._runtime import checks
 
 torch.fx.wrap("as_rois")
@@ -17,8 +18,8 @@ torch.fx.wrap("infer_scales")
 
 def pyramid_roi_align(
     features: list[Tensor],
-    boxes: Tensor | list[Tensor],
-    output_size: int | tuple[int, int] | list[int],
+    boxes: RoIs,
+    output_size: IntPair,
     scales: list[float],
     sampling_ratio: int = -1,
     aligned: bool = False,
@@ -36,51 +37,43 @@ def pyramid_roi_align(
     Returns:
         `[K, C, height, width]`, in the order of `boxes`.
     """
-    if not torch.jit.is_scripting():
-        _require_types(features, canonical_scale, canonical_level)
+    min_cells = _min_cells(features, canonical_scale, canonical_level)
     rois, size = as_rois(boxes, features[0]), int_pair(output_size)
-    min_cells = canonical_scale / 2.0**canonical_level
+    arguments = (features, rois, size, scales, min_cells, sampling_ratio, aligned)
     if torch.jit.is_scripting():
-        return torch.ops.roiops.pyramid_roi_align(
-            features, rois, size, scales, min_cells, sampling_ratio, aligned
-        )
-    return roi_align.pyramid_op(features, rois, size, scales, min_cells, sampling_ratio, aligned)
+        return torch.ops.roiops.pyramid_roi_align(*arguments)
+    return roi_align.pyramid_op(*arguments)
 
 
 def pyramid_roi_align_rotated(
     features: list[Tensor],
-    boxes: Tensor | list[Tensor],
-    output_size: int | tuple[int, int] | list[int],
+    boxes: RoIs,
+    output_size: IntPair,
     scales: list[float],
     sampling_ratio: int = -1,
     canonical_scale: float = 224.0,
     canonical_level: int = 4,
 ) -> Tensor:
     """`roi_align_rotated`, each box from the level that suits its `w * h`, as in `pyramid_roi_align`."""
-    if not torch.jit.is_scripting():
-        _require_types(features, canonical_scale, canonical_level)
+    min_cells = _min_cells(features, canonical_scale, canonical_level)
     rois, size = as_rois(boxes, features[0], 5), int_pair(output_size)
-    min_cells = canonical_scale / 2.0**canonical_level
+    arguments = (features, rois, size, scales, min_cells, sampling_ratio)
     if torch.jit.is_scripting():
-        return torch.ops.roiops.pyramid_roi_align_rotated(
-            features, rois, size, scales, min_cells, sampling_ratio
-        )
-    return roi_align_rotated.pyramid_op(features, rois, size, scales, min_cells, sampling_ratio)
+        return torch.ops.roiops.pyramid_roi_align_rotated(*arguments)
+    return roi_align_rotated.pyramid_op(*arguments)
 
 
 def pyramid_roi_pool(
     features: list[Tensor],
-    boxes: Tensor | list[Tensor],
-    output_size: int | tuple[int, int] | list[int],
+    boxes: RoIs,
+    output_size: IntPair,
     scales: list[float],
     canonical_scale: float = 224.0,
     canonical_level: int = 4,
 ) -> Tensor:
     """`roi_pool`, each box from the level that suits its size. The arguments are `pyramid_roi_align`'s."""
-    if not torch.jit.is_scripting():
-        _require_types(features, canonical_scale, canonical_level)
+    min_cells = _min_cells(features, canonical_scale, canonical_level)
     rois, size = as_rois(boxes, features[0]), int_pair(output_size)
-    min_cells = canonical_scale / 2.0**canonical_level
     if torch.jit.is_scripting():
         return torch.ops.roiops.pyramid_roi_pool(features, rois, size, scales, min_cells)
     return roi_pool.pyramid_op(features, rois, size, scales, min_cells)
@@ -98,7 +91,7 @@ class MultiScaleRoIAlign(nn.Module):
     def __init__(
         self,
         featmap_names: Sequence[str],
-        output_size: int | tuple[int, int] | list[int],
+        output_size: IntPair,
         sampling_ratio: int,
         *,
         canonical_scale: int = 224,
@@ -117,16 +110,9 @@ class MultiScaleRoIAlign(nn.Module):
     ) -> Tensor:
         """Pool `boxes`, one `[L, 4]` per image. `image_shapes` are heights and widths before padding."""
         features = select_levels(x, self.featmap_names)
-        return pyramid_roi_align(
-            features,
-            boxes,
-            self.output_size,
-            infer_scales(features, image_shapes),
-            self.sampling_ratio,
-            False,
-            float(self.canonical_scale),
-            self.canonical_level,
-        )
+        scales, ratio = infer_scales(features, image_shapes), self.sampling_ratio
+        canonical = (float(self.canonical_scale), self.canonical_level)
+        return pyramid_roi_align(features, boxes, self.output_size, scales, ratio, False, *canonical)
 
     def extra_repr(self) -> str:
         names = ("featmap_names", "output_size", "sampling_ratio")
@@ -142,9 +128,15 @@ def select_levels(maps: dict[str, Tensor], names: list[str]) -> list[Tensor]:
     for name, level in maps.items():
         if name in names:
             if not torch.jit.is_scripting():
-                checks.require_storage(level)
+                _check_before_cast(level, levels)
             levels.append(level.to(levels[0].dtype) if len(levels) > 0 else level)
     return levels
+
+
+def _check_before_cast(level: Tensor, earlier: list[Tensor]) -> None:
+    checks.require_storage(level)
+    if earlier and level.dtype != earlier[0].dtype and level.dim() == 4 and not torch.compiler.is_compiling():
+        check_sizes([level.shape], 0)
 
 
 def infer_scales(features: list[Tensor], image_shapes: list[tuple[int, int]]) -> list[float]:
@@ -159,7 +151,7 @@ def infer_scales(features: list[Tensor], image_shapes: list[tuple[int, int]]) ->
         pixels, cells = int(pixels), [int(count) for count in cells]
     stride = _nearest_power_of_two(pixels, cells[0])
     # Detectors pad images to a multiple of 32, which can make a tiny one look twice as finely sampled.
-    # With `&` this is one condition to compiled code, which `and` would recompile for as each part turned.
+    # With `&` this is one condition to compiled code, where `and` would recompile whenever a part changed.
     whole = int(stride)
     if (
         (pixels < 96)
@@ -182,6 +174,13 @@ def _nearest_power_of_two(numerator: int, denominator: int) -> float:
     while numerator > 0 and 1000 * denominator > 1414 * down * numerator:
         down *= 2
     return up / down
+
+
+def _min_cells(features: list[Tensor], canonical_scale: float, canonical_level: int) -> float:
+    """How many cells across a box must be on a level to be pooled from it."""
+    if not torch.jit.is_scripting():
+        _require_types(features, canonical_scale, canonical_level)
+    return canonical_scale / 2.0**canonical_level
 
 
 def _require_types(features: list[Tensor], canonical_scale: float, canonical_level: int) -> None:

@@ -1,14 +1,13 @@
 """RoIAlign, as in Mask R-CNN."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from roiops._ops.arguments import as_rois, int_pair
+from roiops._ops.arguments import IntPair, RoIs, as_rois, int_pair
 from roiops._ops.pooling.linear import register_linear
-from roiops._ops.pooling.module import PoolingModule
-from roiops._runtime import checks, onnx
+from roiops._ops.pooling.module import SamplingModule
+from roiops._ops.pooling.shared import Options
+from roiops._runtime import checks
 
 torch.fx.wrap("as_rois")
 torch.fx.wrap("int_pair")
@@ -18,8 +17,8 @@ MAX_SAMPLING_RATIO = 1024
 
 def roi_align(
     input: Tensor,
-    boxes: Tensor | list[Tensor],
-    output_size: int | tuple[int, int] | list[int],
+    boxes: RoIs,
+    output_size: IntPair,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = False,
@@ -43,51 +42,33 @@ def roi_align(
     return _op(input, rois, size, spatial_scale, sampling_ratio, aligned)
 
 
-class RoIAlign(PoolingModule):
+class RoIAlign(SamplingModule):
     """`roi_align` as a module."""
 
     def __init__(
-        self,
-        output_size: int | tuple[int, int] | list[int],
-        spatial_scale: float,
-        sampling_ratio: int,
-        aligned: bool = False,
+        self, output_size: IntPair, spatial_scale: float, sampling_ratio: int, aligned: bool = False
     ) -> None:
-        super().__init__(output_size, spatial_scale)
-        self.sampling_ratio = sampling_ratio
+        super().__init__(output_size, spatial_scale, sampling_ratio)
         self.aligned = aligned
 
-    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
+    def forward(self, input: Tensor, rois: RoIs) -> Tensor:
         return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
 
 
-def checked_ratio(sampling_ratio: int) -> int:
-    checks.check_at_most("sampling_ratio", sampling_ratio, MAX_SAMPLING_RATIO)
-    return sampling_ratio if sampling_ratio > 0 else 0
-
-
-def onnx_node(
-    level: Tensor, images: Tensor, boxes: Tensor, size: Sequence[int], ratio: int, aligned: bool
-) -> Tensor:
-    if ratio <= 0:  # or an inverted box would ask for a negative number of samples
-        boxes = torch.cat([boxes[:, :2], torch.maximum(boxes[:, :2], boxes[:, 2:])], dim=1)
-    return onnx.node(
-        "RoiAlign",
-        level.to(boxes.dtype),
-        boxes,
-        images.long(),
-        shape=(boxes.shape[0], level.shape[1], *size),
-        dtype=boxes.dtype,
-        output_height=size[0],
-        output_width=size[1],
-        sampling_ratio=checked_ratio(ratio),
-        coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
-    )
+def check_sampling(options: Options) -> None:
+    """The core and ONNX both take 0 for an adaptive ratio, so this also replaces a negative one."""
+    if (ratio := options["sampling_ratio"]) < 0:
+        options["sampling_ratio"] = 0
+    elif ratio > MAX_SAMPLING_RATIO:
+        checks.check_at_most("sampling_ratio", ratio, MAX_SAMPLING_RATIO)
 
 
 _op, pyramid_op = register_linear(
-    "roi_align",
-    ", int sampling_ratio, bool aligned",
-    lambda ratio, aligned: {"sampling_ratio": checked_ratio(ratio), "aligned": aligned},
-    onnx_node,
+    "roi_align(Tensor input, Tensor rois, SymInt[2] output_size, float spatial_scale, int sampling_ratio,"
+    " bool aligned) -> Tensor",
+    "pyramid_roi_align(Tensor[] features, Tensor rois, SymInt[2] output_size, float[] scales,"
+    " float min_cells, int sampling_ratio, bool aligned) -> Tensor",
+    "roi_align_backward(Tensor grad, Tensor rois, SymInt[] sizes, bool channels_last, float[] scales,"
+    " float min_cells, int sampling_ratio, bool aligned) -> Tensor[]",
+    check=check_sampling,
 )

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from roiops._ops.arguments import as_rois, int_pair
+from roiops._ops.arguments import IntPair, RoIs, as_rois, int_pair
 from roiops._ops.pooling.linear import register_linear
-from roiops._ops.pooling.module import PoolingModule
-from roiops._ops.pooling.roi_align import checked_ratio
+from roiops._ops.pooling.module import SamplingModule
+from roiops._ops.pooling.roi_align import check_sampling
 from roiops._ops.pooling.shared import Kind
 
 torch.fx.wrap("as_rois")
@@ -14,24 +14,14 @@ torch.fx.wrap("int_pair")
 
 
 def roi_align_rotated(
-    input: Tensor,
-    boxes: Tensor | list[Tensor],
-    output_size: int | tuple[int, int] | list[int],
-    spatial_scale: float = 1.0,
-    sampling_ratio: int = -1,
+    input: Tensor, boxes: RoIs, output_size: IntPair, spatial_scale: float = 1.0, sampling_ratio: int = -1
 ) -> Tensor:
-    """`roi_align` with `aligned=True`, in each box's own frame.
+    """`roi_align` with `aligned=True`, in each box's own frame. Two of its arguments differ.
 
     Args:
-        input: `[N, C, H, W]` features.
         boxes: `[K, 6]` as `(image, cx, cy, w, h, angle)`, or a list with one `[L, 5]` tensor per image. The
             angle is in degrees, counter-clockwise on the screen.
         output_size: the bins along the box's `h` and `w`, as one number or `(height, width)`.
-        spatial_scale: cells per unit of box coordinates: 1 / 16 for a map at stride 16.
-        sampling_ratio: samples along each side of a bin. 0 or less means the bin's size in cells, rounded up.
-
-    Returns:
-        `[K, C, height, width]`, contiguous, in the dtype of `input`. A sample off the map adds 0.
     """
     rois, size = as_rois(boxes, input, 5), int_pair(output_size)
     if torch.jit.is_scripting():
@@ -39,23 +29,20 @@ def roi_align_rotated(
     return _op(input, rois, size, spatial_scale, sampling_ratio)
 
 
-class RoIAlignRotated(PoolingModule):
+class RoIAlignRotated(SamplingModule):
     """`roi_align_rotated` as a module."""
 
-    def __init__(
-        self, output_size: int | tuple[int, int] | list[int], spatial_scale: float, sampling_ratio: int
-    ) -> None:
-        super().__init__(output_size, spatial_scale)
-        self.sampling_ratio = sampling_ratio
-
-    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
+    def forward(self, input: Tensor, rois: RoIs) -> Tensor:
         return roi_align_rotated(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio)
 
 
 _op, pyramid_op = register_linear(
-    "roi_align_rotated",
-    ", int sampling_ratio",
-    lambda ratio: {"sampling_ratio": checked_ratio(ratio)},
-    node=None,
+    "roi_align_rotated(Tensor input, Tensor rois, SymInt[2] output_size, float spatial_scale,"
+    " int sampling_ratio) -> Tensor",
+    "pyramid_roi_align_rotated(Tensor[] features, Tensor rois, SymInt[2] output_size, float[] scales,"
+    " float min_cells, int sampling_ratio) -> Tensor",
+    "roi_align_rotated_backward(Tensor grad, Tensor rois, SymInt[] sizes, bool channels_last,"
+    " float[] scales, float min_cells, int sampling_ratio) -> Tensor[]",
+    check=check_sampling,
     kind=Kind(columns=("image", "cx", "cy", "w", "h", "angle")),
 )

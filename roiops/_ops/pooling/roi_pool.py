@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops._ops.arguments import as_rois, int_pair
+from roiops._ops.arguments import IntPair, RoIs, as_rois, int_pair
 from roiops._ops.pooling import shared
 from roiops._ops.pooling.module import PoolingModule
-from roiops._runtime import checks, native, onnx
+from roiops._ops.pooling.shared import AXIS_ALIGNED
+from roiops._runtime import checks, native
 from roiops._runtime.registry import Function, register
 from roiops._runtime.transforms import attach
 
@@ -17,12 +18,7 @@ torch.fx.wrap("as_rois")
 torch.fx.wrap("int_pair")
 
 
-def roi_pool(
-    input: Tensor,
-    boxes: Tensor | list[Tensor],
-    output_size: int | tuple[int, int] | list[int],
-    spatial_scale: float = 1.0,
-) -> Tensor:
+def roi_pool(input: Tensor, boxes: RoIs, output_size: IntPair, spatial_scale: float = 1.0) -> Tensor:
     """Cut each box into bins of whole cells, and take each bin's maximum.
 
     Args:
@@ -43,60 +39,26 @@ def roi_pool(
 class RoIPool(PoolingModule):
     """`roi_pool` as a module."""
 
-    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
+    def forward(self, input: Tensor, rois: RoIs) -> Tensor:
         return roi_pool(input, rois, self.output_size, self.spatial_scale)
 
 
-def _pool(
-    features: list[Tensor], rois: Tensor, size: Sequence[int], scales: Sequence[float], min_cells: float
-) -> Tensor:
-    out = shared.checked_output(features, rois, size, scales)
-    return shared.forward(native.core.roi_pool, features, rois, scales, min_cells, out, argmax=None)
+def _pool(features: list[Tensor], rois: Tensor, size: Any, scales: Any, min_cells: float, _: Any) -> Tensor:
+    out = shared.output(features, rois, size, scales, AXIS_ALIGNED)
+    return shared.forward(native.core.roi_pool, features, rois, scales, min_cells, out, {"argmax": None})
 
 
-def _pool_gradient(
-    compute: Function, features: list[Tensor], rois: Tensor, size: Sequence[int], *rest: Any
-) -> Tensor:
-    arguments = (features, rois, size, _fits_narrow(features), *rest)
+def _pool_gradient(compute: Function, features: list[Tensor], rois: Tensor, size: Any, *rest: Any) -> Tensor:
+    scales, min_cells, _ = rest
+    arguments = (features, rois, size, _fits_narrow(features), scales, min_cells)
     out, argmax = compute(name="roi_pool_with_argmax", arguments=arguments)
-    return _attach(out, argmax, features, rois, rest)
+    return _attach(out, argmax, features, rois, scales, min_cells)
 
 
-def _attach(
-    out: Tensor, argmax: Tensor, features: list[Tensor], rois: Tensor, rest: tuple[Any, ...]
-) -> Tensor:
-    settings = shared.layout_of(features) + rest
+def _attach(out: Tensor, argmax: Tensor, features: list[Tensor], rois: Tensor, *levels: Any) -> Tensor:
+    """`levels` are the `scales` and `min_cells` that choose each box's level."""
+    settings = shared.layout_of(features) + levels
     return attach([out], features, [rois, argmax], lambda *some: _backward_op(*some, *settings))[0]
-
-
-def onnx_rounded(boxes: Tensor) -> Tensor:
-    """As int64, with halves away from 0."""
-    boxes = boxes.clamp(-(2.0**40), 2.0**40)
-    whole = boxes.long()
-    return whole + (2 * (boxes - whole.to(boxes.dtype))).long()
-
-
-def _onnx_node(level: Tensor, images: Tensor, boxes: Tensor, size: Sequence[int]) -> Tensor:
-    """The node would cut bins in floats, and read a cell too many. So each bin goes to it as a RoI."""
-    cells = onnx_rounded(boxes)
-    top, bottom = _onnx_bins(cells[:, 1:2], cells[:, 3:4], size[0])
-    left, right = _onnx_bins(cells[:, 0:1], cells[:, 2:3], size[1])
-    columns = (images[:, None, None], left[:, None], top[..., None], right[:, None], bottom[..., None])
-    # onnxruntime has no other type for this node.
-    rois = torch.stack([column.float().expand(-1, *size) for column in columns], dim=3).reshape(-1, 5)
-    shape = (rois.shape[0], level.shape[1], 1, 1)
-    pooled = onnx.node("MaxRoiPool", level.float(), rois, shape=shape, dtype=rois.dtype, pooled_shape=[1, 1])
-    return pooled.reshape(-1, *size, level.shape[1]).permute(0, 3, 1, 2).to(boxes.dtype)
-
-
-def _onnx_bins(first: Tensor, last: Tensor, bins: int) -> tuple[Tensor, Tensor]:
-    """Each bin's first and last cell `[K, bins]`, from those of the RoIs `[K, 1]`."""
-    edges = torch.arange(bins + 1, device=first.device) * ((last - first).clamp(min=0) + 1)
-    starts, ends = (
-        first + onnx.node("Div", part, part.new_full((1,), bins), shape=part.shape, dtype=part.dtype)
-        for part in (edges[:, :-1], edges[:, 1:] - 1)
-    )
-    return starts.clamp(-1, 2**24), ends.clamp(-1, 2**24)
 
 
 def _fits_narrow(features: Sequence[Tensor]) -> bool:
@@ -109,32 +71,28 @@ def _fits_narrow(features: Sequence[Tensor]) -> bool:
 
 
 def _with_argmax_outputs(
-    features: list[Tensor], rois: Tensor, size: Sequence[int], narrow: bool, *rest: Any
+    features: list[Tensor], rois: Tensor, size: Sequence[int], narrow: bool, scales: list[float], _: float
 ) -> tuple[Tensor, Tensor]:
-    out = shared.output(features, rois, size, *rest)
+    out = shared.output(features, rois, size, scales, AXIS_ALIGNED, fake=True)
     return out, torch.empty_like(out, dtype=torch.int16 if narrow else torch.int32)
 
 
 def _with_argmax(
-    features: list[Tensor],
-    rois: Tensor,
-    size: Sequence[int],
-    narrow: bool,
-    scales: list[float],
-    min_cells: float,
+    features: list[Tensor], rois: Tensor, size: Any, narrow: bool, scales: list[float], min_cells: float
 ) -> tuple[Tensor, Tensor]:
-    out = shared.checked_output(features, rois, size, scales)
+    out = shared.output(features, rois, size, scales, AXIS_ALIGNED)
     if narrow and not _fits_narrow(features):
         raise ValueError(f"narrow needs fewer than 65,536 cells, got {[list(f.shape[2:]) for f in features]}")
     argmax = out.new_empty(*out.shape, dtype=torch.int16 if narrow else torch.int32)
-    return shared.forward(native.core.roi_pool, features, rois, scales, min_cells, out, argmax=argmax), argmax
+    shared.forward(native.core.roi_pool, features, rois, scales, min_cells, out, {"argmax": argmax})
+    return out, argmax
 
 
 def _with_argmax_gradient(
     compute: Function, features: list[Tensor], rois: Tensor, _: Sequence[int], __: bool, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     out, argmax = compute()
-    return _attach(out, argmax, features, rois, rest), argmax
+    return _attach(out, argmax, features, rois, *rest), argmax
 
 
 def _backward(grad: Tensor, rois: Tensor, argmax: Tensor, *rest: Any) -> list[Tensor]:
@@ -142,8 +100,9 @@ def _backward(grad: Tensor, rois: Tensor, argmax: Tensor, *rest: Any) -> list[Te
         got = f"{argmax.dtype} {list(argmax.shape)}"
         raise ValueError(f"argmax must be int16 or int32 in the shape of grad, {list(grad.shape)}, got {got}")
     checks.check_real("argmax", argmax)
-    checks.check_beside("argmax", argmax, "grad", grad)
-    return shared.backward(native.core.roi_pool, grad, rois, *rest, argmax=argmax.contiguous())
+    checks.check_same_device("argmax", argmax, "grad", grad)
+    options = {"argmax": argmax.contiguous()}
+    return shared.backward(native.core.roi_pool, options, AXIS_ALIGNED, grad, rois, *rest)
 
 
 def in_output_order(argmax: Tensor) -> Tensor:
@@ -153,23 +112,33 @@ def in_output_order(argmax: Tensor) -> Tensor:
     return torch.cat(groups, dim=3).permute(0, 3, 1, 2)
 
 
-def _read_winners(*tensors: Tensor) -> list[Tensor]:
-    """The backward pass sends each bin to its winner, so its own backward pass reads each winner."""
+def _gather_at_argmax(*tensors: Tensor) -> list[Tensor]:
+    """The backward pass scatters each bin to its argmax, so its own backward pass gathers from there."""
     *levels, rois, argmax = tensors
     maps = torch.cat(
         [level.reshape(*level.shape[:2], level.shape[2] * level.shape[3]) for level in levels], dim=2
     )
-    winners = in_output_order(argmax)
+    indices = in_output_order(argmax)
     images = rois[:, 0].long()[:, None, None, None]
     channels = torch.arange(maps.shape[1], device=maps.device)[:, None, None]
-    cells = torch.where(winners == -1, 0, winners.long() % 256**argmax.itemsize)
-    places = (images * maps.shape[1] + channels) * maps.shape[2] + cells
+    cells = torch.where(indices == -1, 0, indices.long() % 256**argmax.itemsize)
+    offsets = (images * maps.shape[1] + channels) * maps.shape[2] + cells
     return [
-        torch.where(winners == -1, 0, maps.reshape(-1).index_select(0, places.flatten()).view(places.shape))
+        torch.where(indices == -1, 0, maps.reshape(-1).index_select(0, offsets.flatten()).view(offsets.shape))
     ]
 
 
-_op, pyramid_op = shared.register_forward("roi_pool", "", _pool, _pool_gradient, _onnx_node)
+_op = shared.register_forward(
+    "roi_pool(Tensor input, Tensor rois, SymInt[2] output_size, float spatial_scale) -> Tensor",
+    _pool,
+    _pool_gradient,
+)
+pyramid_op = shared.register_forward(
+    "pyramid_roi_pool(Tensor[] features, Tensor rois, SymInt[2] output_size, float[] scales, float min_cells)"
+    " -> Tensor",
+    _pool,
+    _pool_gradient,
+)
 register(
     "roi_pool_with_argmax(Tensor[] features, Tensor rois, SymInt[2] output_size, bool narrow, float[] scales,"
     " float min_cells) -> (Tensor, Tensor)",
@@ -182,7 +151,9 @@ _backward_op = register(
     "roi_pool_backward(Tensor grad, Tensor rois, Tensor argmax, SymInt[] sizes, bool channels_last,"
     " float[] scales, float min_cells) -> Tensor[]",
     kernel=_backward,
-    outputs=lambda grad, rois, _, *rest: shared.gradients(grad, rois, *rest),
-    gradient=lambda compute, grad, rois, argmax, *_: attach(compute(), [grad], [rois, argmax], _read_winners),
+    outputs=lambda grad, rois, _, *rest: shared.gradients(grad, rois, *rest, kind=AXIS_ALIGNED),
+    gradient=lambda compute, grad, rois, argmax, *_: attach(
+        compute(), [grad], [rois, argmax], _gather_at_argmax
+    ),
     differentiable=["grad"],
 )

@@ -331,5 +331,5 @@ def test_bad_input_to_the_registered_op(each_device, changes, error, message):
 
 def test_too_many_anchors():
     zeros = torch.zeros(()).expand(1, 2**31, 4)
-    with pytest.raises(ValueError, match=r"number of anchors.*at most"):
+    with pytest.raises(ValueError, match=r"anchors: the number.*at most"):
         propose(zeros[0], zeros[..., 0], zeros, torch.ones(1, 2), 1, 1)

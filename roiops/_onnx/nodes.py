@@ -1,4 +1,4 @@
-"""What the ops' ONNX forms are built with."""
+"""The building blocks of the ONNX forms."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from roiops._runtime.registry import ONNX_FORMS, Function
+
+
+def onnx_form(function: Function) -> Function:
+    """Makes `function` the form of the op of its name. It gets that op's arguments, with fake tensors."""
+    ONNX_FORMS[function.__name__] = function
+    return function
 
 
 def node(name: str, *inputs: Tensor, shape: Sequence[Any], dtype: torch.dtype, **attributes: Any) -> Tensor:
