@@ -10,16 +10,24 @@ import torch
 from roiops._runtime import native
 from tests import emulator
 
-# "wide" is AVX-512's vector width on baseline instructions. The sanitizers see that build alone.
 _NATIVE = [] if emulator.SANITIZED else native.core.cpu.instruction_sets()
+# "wide" is AVX-512's vector width on baseline instructions. It stands in where the real ones cannot run, as
+# under the sanitizers, which see that build alone.
+_CPU = _NATIVE if "avx512" in _NATIVE else [*_NATIVE, "wide"]
 _CUDA = ["cuda"] if torch.cuda.is_available() and native.core.cuda and not emulator.SANITIZED else []
 ALL = [
-    *(f"cpu-{name}" for name in [*_NATIVE, "wide"]),
+    *(f"cpu-{name}" for name in _CPU),
     *(f"emulated-{order}" for order in emulator.ORDERS),
     *_CUDA,
     *(f"{name}-blocks" for name in _CUDA),
 ]
 ONE_OF_EACH = [f"cpu-{_NATIVE[-1]}" if _NATIVE else "cpu-wide", "emulated-random", *_CUDA]
+
+
+def of_case(item):
+    """The name of the back end that a collected test runs on, or "" if it takes none."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("backend", parameters.get("device_backend", ""))
 
 
 @dataclass(frozen=True)

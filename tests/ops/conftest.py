@@ -2,6 +2,18 @@ import numpy as np
 import pytest
 import torch
 
+from tests import backends
+
+
+def pytest_collection_modifyitems(items):
+    """The CPU has one backward kernel, so there `either_backward` needs only its stricter mode."""
+
+    def repeats(item):
+        on_cpu = backends.of_case(item).startswith("cpu")
+        return on_cpu and item.callspec.params.get("either_backward") == "default"
+
+    items[:] = [item for item in items if not repeats(item)]
+
 
 @pytest.fixture
 def device(backend):
@@ -31,6 +43,6 @@ def proposals(request, data_folder):
 
 @pytest.fixture(params=["default", "deterministic"])
 def either_backward(request):
-    """On CUDA these take different kernels."""
+    """On CUDA these take different kernels. In deterministic mode torch also fills new tensors with NaN."""
     if request.param == "deterministic":
         request.getfixturevalue("deterministic")

@@ -1,5 +1,6 @@
 """Inputs and comparisons that the op tests share. Random inputs are made on the CPU, from a seed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -19,7 +20,7 @@ def on(*kinds, fixture="backend"):
     return pytest.mark.parametrize(fixture, [name for name in names if name.startswith(kinds)], indirect=True)
 
 
-# For inputs that are too large to emulate.
+# For inputs that are too large to emulate, and for what Python settles before any kernel runs.
 natively = on("cpu", "cuda", fixture="device_backend")
 
 
@@ -75,7 +76,7 @@ def random_rois(count, shape, side=None, seed=0):
     return torch.cat([(draws[:, :1] * images).floor(), centres - reach, centres + reach], dim=1)
 
 
-def turned(rois, degrees):
+def as_rotated(rois, degrees):
     """Upright RoIs as rotated ones."""
     low, high = rois[:, 1:3], rois[:, 3:]
     angles = torch.as_tensor(degrees).to(rois).expand(rois.shape[0])
@@ -145,7 +146,7 @@ def moved(values, device):
     return values.detach().to(device, copy=True).requires_grad_(values.requires_grad)
 
 
-def assert_refuses(function, arguments, changes, error, message, device):
+def assert_refuses(function, arguments, changes, error, message, device="cpu"):
     """`function` takes `arguments`, but not with `changes` made to them."""
     function(*moved(list(arguments.values()), device))
     with pytest.raises(error, match=message):
@@ -164,6 +165,17 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def assert_threads_change_nothing(call):
+    with threads(1):
+        expected = call()
+    for count in (2, 5):
+        with threads(count):
+            assert_same(call(), expected)
+    with threads(2), ThreadPoolExecutor(3) as pool:
+        for result in [pool.submit(call) for _ in range(3)]:
+            assert_same(result.result(), expected)
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def shifted(boxes, along, across):
 
 
 def jittered(boxes, amount=0.3, seed=0):
-    """Each moved, resized and turned by about `amount` of its own size, however thin it is."""
+    """Each moved, resized and rotated by about `amount` of its own size, however thin it is."""
     noise = uniform(5, len(boxes), seed=seed + 100) * amount
     others, sides = shifted(boxes, noise[0], noise[1]), boxes[:, 2:4]
     others[:, 2:4] *= noise[2:4].T.exp()

@@ -44,6 +44,9 @@ POOLING_OPS = {
     ),
 }
 each_pooling_op = pytest.mark.parametrize("op", POOLING_OPS.values(), ids=POOLING_OPS)
+# For what does not depend on where the samples lie: checks, conversions and addressing.
+_KERNELS = {name: op for name, op in POOLING_OPS.items() if not name.endswith("_adaptive")}
+each_pooling_kernel = pytest.mark.parametrize("op", _KERNELS.values(), ids=_KERNELS)
 
 
 CALLS = samples()

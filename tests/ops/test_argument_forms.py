@@ -1,12 +1,16 @@
 """The less usual ways to give an argument, all of which torchvision takes."""
 
+from inspect import signature
+
 import numpy as np
 import pytest
 import torch
 
 import roiops
 from tests.ops.helpers import assert_same, moved
-from tests.ops.tables import CALLS, each_function
+from tests.ops.tables import CALLS, FUNCTIONS, each_function
+
+POOLING = [name for name in FUNCTIONS if "output_size" in signature(CALLS[name][0]).parameters]
 
 
 @each_function
@@ -25,7 +29,7 @@ def test_a_number_may_be_a_tensor_or_an_array(name, form):
     assert_same(op(*(form(x) if type(x) is float else x for x in arguments)), op(*arguments))
 
 
-@pytest.mark.parametrize("name", ["roi_pool", "roi_align", "pyramid_roi_pool", "pyramid_roi_align"])
+@pytest.mark.parametrize("name", POOLING)
 @pytest.mark.parametrize("form", [np.array, torch.tensor, torch.Size, lambda size: [*np.array(size)]])
 def test_an_output_size_may_be_an_array(name, form):
     op, ((features, boxes, _, *rest), *_) = CALLS[name]

@@ -12,6 +12,7 @@ from roiops import reference
 from roiops._runtime import native
 from roiops._runtime.transforms import tensors_in
 from roiops._samples import results
+from tests import emulator
 from tests.ops.helpers import assert_near, assert_same, misaligned, moved, natively, on, spaced
 from tests.ops.tables import (
     CALLS,
@@ -24,7 +25,7 @@ from tests.ops.tables import (
 
 
 def test_every_op_has_samples():
-    assert set(CALLS) == set(roiops.__all__) - {"base_anchors", "patch_mmcv", "patch_torchvision"}
+    assert set(CALLS) == {name for name in roiops.__all__ if not name.startswith("patch")} - {"base_anchors"}
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("roiops::")]
     assert {name.removeprefix("roiops::") for name in names} == set(SAMPLES)
 
@@ -66,8 +67,9 @@ def test_function_modes_see_each_op(name):
 
 @each_registered_op
 def test_opcheck(device_backend, name):
-    # Tracing takes the same route whatever the kernel, so the emulator needs only the quick checks.
-    quick = {"test_utils": ("test_schema", "test_faketensor")} if device_backend.kind == "emulated" else {}
+    # Tracing takes the same route whatever the kernel, so the emulator's module needs only the quick checks.
+    repeated = device_backend.kind == "emulated" or emulator.SANITIZED
+    quick = {"test_utils": ("test_schema", "test_faketensor")} if repeated else {}
     for arguments in SAMPLES[name]:
         op = getattr(torch.ops.roiops, name).default
         first, *rest = moved(arguments, device_backend.device)
@@ -113,6 +115,7 @@ def test_no_result_depends_on_an_earlier_call_or_on_fresh_memory(each_device, na
     assert_near(second[::-1], first)
 
 
+@natively
 @each_registered_op
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_changes_nothing(each_device, deterministic, name, dtype):

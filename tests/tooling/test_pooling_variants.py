@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 
 import roiops
-from tests.ops.helpers import INF, NAN, assert_near, assert_same, normal, random_rois, turned
+from tests.ops.helpers import INF, NAN, as_rotated, assert_near, assert_same, normal, random_rois
 from tests.tooling.models import Calls
 from tests.tooling.test_compile import fresh_compiler  # noqa: F401
 
@@ -19,7 +19,7 @@ def position_sensitive(features, rois):
 
 
 def every_variant(features, rois):
-    rotated = turned(rois, 30.0)
+    rotated = as_rotated(rois, 30.0)
     return [
         *position_sensitive(features, rois),
         roiops.roi_align_rotated(features, [rotated[:, 1:]], 2, 0.5),
@@ -72,4 +72,6 @@ def test_rotated_pooling_says_that_it_has_no_onnx_form():
     from tests.tooling.test_onnx import export_function
 
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"roiops\.roi_align_rotated has no form"):
-        export_function(lambda x, rois: roiops.roi_align_rotated(x, rois, 2), FIRST[0], turned(FIRST[1], 30))
+        export_function(
+            lambda x, rois: roiops.roi_align_rotated(x, rois, 2), FIRST[0], as_rotated(FIRST[1], 30)
+        )

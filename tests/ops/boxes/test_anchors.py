@@ -17,9 +17,11 @@ from tests.ops.helpers import (
     assert_near,
     assert_refuses,
     assert_same,
+    assert_threads_change_nothing,
     each_dtype,
     each_refusal,
     natively,
+    on,
     random_boxes,
 )
 
@@ -81,12 +83,12 @@ def test_sizes_and_ratios_may_be_any_sequence(form):
 )
 def test_base_anchors_refuses(changes, error, message):
     arguments = {"sizes": [32], "ratios": [1], "convention": "caffe"}
-    assert_refuses(base_anchors, arguments, changes, error, message, "cpu")
+    assert_refuses(base_anchors, arguments, changes, error, message)
 
 
 @each_dtype([*FLOATS, torch.int64])
-def test_grid_anchors_go_by_row_then_column_then_base_anchor(device, dtype):
-    base = torch.tensor([[-1, -2, 1, 2], [0, 0, 5, 5]], dtype=dtype, device=device)
+def test_grid_anchors_go_by_row_then_column_then_base_anchor(each_device, dtype):
+    base = torch.tensor([[-1, -2, 1, 2], [0, 0, 5, 5]], dtype=dtype, device=each_device)
     expected = [
         [[-1, -2, 1, 2], [0, 0, 5, 5], [9, -2, 11, 2], [10, 0, 15, 5]],
         [[-1, 4097, 1, 4101], [0, 4099, 5, 4104], [9, 4097, 11, 4101], [10, 4099, 15, 4104]],
@@ -94,8 +96,8 @@ def test_grid_anchors_go_by_row_then_column_then_base_anchor(device, dtype):
     assert_same(grid_anchors(base, 2, (4099, 10)), torch.tensor(expected).reshape(8, 4).float())
 
 
-def test_the_offset_is_a_fraction_of_the_stride(device):
-    anchors = grid_anchors(torch.tensor([[-1.0, -1, 1, 1]], device=device), (1, 2), [16, 8], offset=0.5)
+def test_the_offset_is_a_fraction_of_the_stride(each_device):
+    anchors = grid_anchors(torch.tensor([[-1.0, -1, 1, 1]], device=each_device), (1, 2), [16, 8], offset=0.5)
     assert anchors.tolist() == [[3, 7, 5, 9], [11, 7, 13, 9]]
 
 
@@ -111,6 +113,12 @@ def test_grid_anchors_match_the_reference(each_device, count, size, stride, offs
     assert_same(found, reference.grid_anchors(base, size, stride, offset))
 
 
+@on("cpu", fixture="device_backend")
+def test_threads_share_a_large_grid(device_backend):
+    assert_threads_change_nothing(lambda: grid_anchors(random_boxes(9), (103, 120), 16))
+
+
+@natively
 def test_grid_anchors_carry_no_gradient(each_device):
     assert not grid_anchors(torch.ones(1, 4, device=each_device).requires_grad_(), 2, 16).requires_grad
 
@@ -138,16 +146,14 @@ BAD_TYPES = [
 ]
 
 
-@natively
 @each_refusal(BAD_VALUES + BAD_TYPES)
-def test_grid_anchors_refuses(each_device, changes, error, message):
-    assert_refuses(grid_anchors, ARGUMENTS, changes, error, message, each_device)
+def test_grid_anchors_refuses(changes, error, message):
+    assert_refuses(grid_anchors, ARGUMENTS, changes, error, message)
 
 
-@natively
 @each_refusal(BAD_VALUES)
-def test_the_registered_op_refuses(each_device, changes, error, message):
-    assert_refuses(torch.ops.roiops.grid_anchors, ARGUMENTS, changes, error, message, each_device)
+def test_the_registered_op_refuses(changes, error, message):
+    assert_refuses(torch.ops.roiops.grid_anchors, ARGUMENTS, changes, error, message)
 
 
 def test_a_generator_for_one_level(each_device):
@@ -178,6 +184,7 @@ def test_a_pyramid_matches_torchvision(each_device, sizes, ratios, their_sizes, 
     assert_same(torch.cat(ours([level.to(each_device) for level in maps])), expected)
 
 
+@natively
 @each_dtype([torch.float16, torch.bfloat16, torch.float64])
 def test_anchors_stay_exact_whatever_is_cast(each_device, dtype):
     generator = AnchorGenerator([333, 517], RATIOS, 16, convention="detectron2")
@@ -192,6 +199,7 @@ def test_anchors_stay_exact_whatever_is_cast(each_device, dtype):
     assert not model.state_dict()
 
 
+@natively
 def test_a_generator_built_on_the_meta_device_and_loaded_by_assignment(each_device):
     with torch.device("meta"):
         built_there = AnchorGenerator([32], [1], 16)
@@ -207,6 +215,7 @@ def test_one_nested_list_serves_every_level():
         assert_same(found, AnchorGenerator(each, [ratios] * 2, [4, 8], convention="detectron2")(maps))
 
 
+@natively
 def test_a_generator_built_on_the_meta_device(each_device):
     with torch.device("meta"):
         generator = AnchorGenerator([32], [1], 16)
@@ -236,4 +245,4 @@ def test_a_generator_refuses(changes, error, message):
 
     maps = [torch.ones(2, 2), torch.ones(1, 1)]
     arguments = {"sizes": [32, 64], "ratios": [1], "strides": [8, 16], "offset": 0, "features": maps}
-    assert_refuses(generate, arguments, changes, error, message, "cpu")
+    assert_refuses(generate, arguments, changes, error, message)

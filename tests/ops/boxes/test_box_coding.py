@@ -32,11 +32,11 @@ PIXELS = {"rtol": 1e-5, "atol": 2e-4}
 
 
 @each_dtype([*FLOATS, torch.uint8, torch.int64])
-def test_a_worked_example(device, dtype):
-    anchors = torch.tensor([[100, 200, 120, 240]], dtype=dtype, device=device)
-    boxes = torch.tensor([[100, 200, 140, 220]], dtype=dtype, device=device)
+def test_a_worked_example(each_device, dtype):
+    anchors = torch.tensor([[100, 200, 120, 240]], dtype=dtype, device=each_device)
+    boxes = torch.tensor([[100, 200, 140, 220]], dtype=dtype, device=each_device)
     work = dtype if dtype == torch.float64 else torch.float32
-    deltas = torch.tensor([[0.5, -0.25, math.log(2), -math.log(2)]], dtype=work, device=device)
+    deltas = torch.tensor([[0.5, -0.25, math.log(2), -math.log(2)]], dtype=work, device=each_device)
     weighted = deltas * deltas.new_tensor(WEIGHTS)
     assert_near([encode_boxes(boxes, anchors), encode_boxes(boxes, anchors, WEIGHTS)], [deltas, weighted])
     assert_near(
@@ -45,9 +45,9 @@ def test_a_worked_example(device, dtype):
 
 
 @each_dtype(WORKING)
-def test_growth_is_capped_after_the_weights_are_taken_out(device, dtype):
-    deltas = torch.tensor([[0, 0, 25, INF], [0, 0, 5 * math.log(62), -INF]], dtype=dtype, device=device)
-    anchors = torch.tensor([[-8, -8, 8, 8]] * 2, device=device)
+def test_growth_is_capped_after_the_weights_are_taken_out(each_device, dtype):
+    deltas = torch.tensor([[0, 0, 25, INF], [0, 0, 5 * math.log(62), -INF]], dtype=dtype, device=each_device)
+    anchors = torch.tensor([[-8, -8, 8, 8]] * 2, device=each_device)
     boxes, gradient = with_gradient(
         decode_boxes, deltas, anchors, WEIGHTS, grad=torch.tensor([[0, 0, 1, 1]] * 2)
     )
@@ -55,9 +55,9 @@ def test_growth_is_capped_after_the_weights_are_taken_out(device, dtype):
     assert_near(gradient, torch.tensor([[1.6, 2, 0, 0], [1.6, 2, 99.2, 0]], dtype=dtype))
 
 
-def test_a_nan_delta_spoils_only_its_own_axis(device):
-    deltas = torch.tensor([[0, 0, NAN, 0], [0, NAN, 0, 0]], device=device)
-    boxes = decode_boxes(deltas, torch.tensor([[1, 2, 3, 4]] * 2, device=device))
+def test_a_nan_delta_spoils_only_its_own_axis(each_device):
+    deltas = torch.tensor([[0, 0, NAN, 0], [0, NAN, 0, 0]], device=each_device)
+    boxes = decode_boxes(deltas, torch.tensor([[1, 2, 3, 4]] * 2, device=each_device))
     assert_same(boxes, torch.tensor([[NAN, 2, NAN, 4], [1, NAN, 3, NAN]]))
 
 
@@ -102,8 +102,8 @@ def assert_matches_torchvision(boxes, anchors, device):
     )
 
 
-def test_matches_torchvision(device):
-    assert_matches_torchvision(random_boxes(300), random_boxes(300, seed=1), device)
+def test_matches_torchvision(each_device):
+    assert_matches_torchvision(random_boxes(300), random_boxes(300, seed=1), each_device)
 
 
 @natively
@@ -155,15 +155,13 @@ BAD_TYPES = [
 both_ops = pytest.mark.parametrize("name", ["encode_boxes", "decode_boxes"])
 
 
-@natively
 @both_ops
 @each_refusal(BAD_VALUES + BAD_TYPES)
-def test_bad_input(each_device, name, changes, error, message):
-    assert_refuses(getattr(roiops, name), ARGUMENTS, changes, error, message, each_device)
+def test_bad_input(name, changes, error, message):
+    assert_refuses(getattr(roiops, name), ARGUMENTS, changes, error, message)
 
 
-@natively
 @both_ops
 @each_refusal(BAD_VALUES)
-def test_bad_input_to_the_registered_ops(each_device, name, changes, error, message):
-    assert_refuses(getattr(torch.ops.roiops, name), ARGUMENTS, changes, error, message, each_device)
+def test_bad_input_to_the_registered_ops(name, changes, error, message):
+    assert_refuses(getattr(torch.ops.roiops, name), ARGUMENTS, changes, error, message)

@@ -29,10 +29,10 @@ from tests.ops.helpers import (
 
 
 @each_dtype(FLOATS + INTEGERS)
-def test_a_worked_example(device, dtype):
-    first = torch.tensor([[0, 0, 100, 100], [110, 110, 120, 120]], dtype=dtype, device=device)
+def test_a_worked_example(each_device, dtype):
+    first = torch.tensor([[0, 0, 100, 100], [110, 110, 120, 120]], dtype=dtype, device=each_device)
     second = torch.tensor(
-        [[0, 0, 100, 100], [50, 50, 100, 100], [100, 0, 120, 100]], dtype=dtype, device=device
+        [[0, 0, 100, 100], [50, 50, 100, 100], [100, 0, 120, 100]], dtype=dtype, device=each_device
     )
     expected = torch.tensor(
         [[1, 0.25, 0], [0, 0, 0]], dtype=dtype if dtype == torch.float64 else torch.float32
@@ -174,7 +174,6 @@ BAD_VALUES = [
 ]
 
 
-@natively
 @each_refusal(
     [
         *BAD_VALUES,
@@ -182,11 +181,10 @@ BAD_VALUES = [
         ({"boxes2": []}, TypeError, "boxes2.*list"),
     ]
 )
-def test_bad_input(each_device, changes, error, message):
-    assert_refuses(box_iou, ARGUMENTS, changes, error, message, each_device)
+def test_bad_input(changes, error, message):
+    assert_refuses(box_iou, ARGUMENTS, changes, error, message)
 
 
-@natively
 @each_refusal(BAD_VALUES)
-def test_bad_input_to_the_registered_op(each_device, changes, error, message):
-    assert_refuses(torch.ops.roiops.box_iou, ARGUMENTS, changes, error, message, each_device)
+def test_bad_input_to_the_registered_op(changes, error, message):
+    assert_refuses(torch.ops.roiops.box_iou, ARGUMENTS, changes, error, message)

@@ -79,9 +79,13 @@ def test_angles_count_counter_clockwise_on_the_screen(device):
 def test_other_ways_to_write_the_same_box(device, dtype):
     boxes = random_rotated(500, 1000, (1, 200)).to(dtype)
     assert_same(paired(boxes, boxes, device), torch.ones(500, dtype=dtype))
-    turn = torch.tensor([0, 0, 0, 0, 90])
+    quarter = torch.tensor([0, 0, 0, 0, 90])
     nudged = boxes.nextafter(uniform(500, 5, seed=1).to(dtype) * INF)
-    for same, error in ((boxes[:, [0, 1, 3, 2, 4]] + turn, 1e-4), (boxes + 2 * turn, 1e-4), (nudged, 1e-3)):
+    for same, error in (
+        (boxes[:, [0, 1, 3, 2, 4]] + quarter, 1e-4),
+        (boxes + 2 * quarter, 1e-4),
+        (nudged, 1e-3),
+    ):
         found = paired(boxes, same, device)
         assert found.min() > 1 - error and found.max() <= 1
 
@@ -218,8 +222,8 @@ def test_narrow_and_whole_numbers_are_read_exactly(each_device, dtype):
 
 @each_divisor
 @pytest.mark.parametrize("is_paired", [False, True])
-def test_gradcheck(device, is_paired, over):
-    boxes = [random_rotated(3, 9, (8, 30), seed).to(device).requires_grad_() for seed in (0, 1)]
+def test_gradcheck(each_device, is_paired, over):
+    boxes = [random_rotated(3, 9, (8, 30), seed).to(each_device).requires_grad_() for seed in (0, 1)]
     assert torch.autograd.gradcheck(box_iou_rotated, (*boxes, is_paired, over))
 
 
@@ -410,9 +414,9 @@ def test_upright_boxes_have_their_upright_iou(device):
         ({"over": 1}, TypeError, "over must be a string"),
     ]
 )
-def test_bad_arguments_are_named(each_device, changes, error, message):
+def test_bad_arguments_are_named(changes, error, message):
     arguments = {"boxes1": torch.ones(2, 5), "boxes2": torch.ones(2, 5), "paired": True, "over": "union"}
-    assert_refuses(box_iou_rotated, arguments, changes, error, message, each_device)
+    assert_refuses(box_iou_rotated, arguments, changes, error, message)
 
 
 @each_format

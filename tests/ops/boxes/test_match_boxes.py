@@ -110,6 +110,7 @@ def test_equals_torchvisions_matcher_on_either_iou_matrix(device, truths, keep_b
         assert_same(found, Matcher(0.4, 0.2, keep_best)(iou))
 
 
+@natively
 @each_dtype(FLOATS + INTEGERS)
 def test_every_dtype_on_either_side(each_device, dtype):
     boxes, truth = random_boxes(40, 30), random_boxes(5, 30, seed=1)
@@ -151,16 +152,14 @@ BAD_TYPES = [
 ]
 
 
-@natively
 @each_refusal(BAD_VALUES + BAD_TYPES)
-def test_bad_input(each_device, changes, error, message):
-    assert_refuses(match_boxes, ARGUMENTS, changes, error, message, each_device)
+def test_bad_input(changes, error, message):
+    assert_refuses(match_boxes, ARGUMENTS, changes, error, message)
 
 
-@natively
 @each_refusal(BAD_VALUES)
-def test_bad_input_to_the_registered_op(each_device, changes, error, message):
-    assert_refuses(torch.ops.roiops.match_boxes, ARGUMENTS, changes, error, message, each_device)
+def test_bad_input_to_the_registered_op(changes, error, message):
+    assert_refuses(torch.ops.roiops.match_boxes, ARGUMENTS, changes, error, message)
 
 
 def test_too_many_boxes():

@@ -67,10 +67,10 @@ def greedy(boxes, scores, threshold, classes=None):
 
 
 @each_dtype(FLOATS + INTEGERS)
-def test_a_dropped_box_drops_nothing(device, dtype):
+def test_a_dropped_box_drops_nothing(each_device, dtype):
     boxes = [[40, 0, 120, 100], [0, 0, 80, 100], [20, 0, 100, 100]]
-    assert kept(device, boxes, 0.5, [1, 3, 2], dtype=dtype) == [1, 0]
-    assert kept(device, boxes, 0.5, [1, 2, 3], dtype=dtype) == [2]
+    assert kept(each_device, boxes, 0.5, [1, 3, 2], dtype=dtype) == [1, 0]
+    assert kept(each_device, boxes, 0.5, [1, 2, 3], dtype=dtype) == [2]
 
 
 @each_dtype(WORKING)
@@ -150,6 +150,7 @@ def test_one_wild_box_leaves_the_others_alone(device, far):
     assert kept(device, boxes, 0.5, classes=[0, 1, 1, 2, 2]) == [0, 1, 3]
 
 
+@natively
 @each_dtype(FLOATS + INTEGERS)
 def test_class_ids_have_their_own_dtype(each_device, dtype):
     boxes, scores = torch.tensor([SQUARE] * 5, device=each_device), torch.ones(5, device=each_device)
@@ -273,6 +274,7 @@ def scenes(dtype):
     ordinary = with_neighbours(places * 600, 10 + 60 * draws)
     least, most = torch.finfo(dtype).tiny ** 0.5, torch.finfo(dtype).max ** 0.5
     far = torch.finfo(dtype).max / 4
+    speck = least * torch.finfo(dtype).eps ** 0.5  # its square is the smallest subnormal number
     return {
         "ordinary": ordinary,
         "mixed_sizes": with_neighbours(places * 2000, 10 ** (6 * draws[:, :1] - 2) * (1 + draws)),
@@ -285,6 +287,13 @@ def scenes(dtype):
         "one_corner": torch.cat([ordinary[:, :2] * 0, with_neighbours(places, 30 + draws)[:, 2:]], dim=1),
         "a_crowd_with_specks": torch.cat(
             [with_neighbours(places / 50, 31.5 + draws), ordinary[:30].abs().cumsum(1) * least * 1e-4]
+        ),
+        # Their areas all round to the same number, so their IoUs are 1 although their sides differ.
+        "a_crowd_with_subnormal_areas": torch.cat(
+            [
+                with_neighbours(places / 50, 31.5 + draws),
+                torch.cat([0 * draws[:30], speck * (1 + draws[:30] / 5)], dim=1),
+            ]
         ),
         "whole_pixels": with_neighbours(places * 40, 3 + 4 * draws).round(),
         "normalised": ordinary / 1000,
@@ -328,10 +337,9 @@ def test_hard_scenes_when_emulated(device_backend, name, dtype):
     )
 
 
-@each_dtype(WORKING)
-@pytest.mark.parametrize("threshold", [0.002, 0.05, 0.25, 0.5, 0.7, 0.95, 0.9999])
-def test_pairs_right_at_the_threshold(device, threshold, dtype):
-    # One box fills the far end of another, so corners and areas are as far apart as the overlap allows.
+@functools.cache
+def pairs_at(threshold, dtype):
+    """One box fills the far end of another, so corners and areas are as far apart as the overlap allows."""
     sides = 10 + 90 * uniform(576, 2, seed=0)
     corners = torch.cartesian_prod(*[torch.arange(24) * 111.0] * 2).double()
     outer = torch.cat([corners, corners + sides], dim=1)
@@ -339,7 +347,13 @@ def test_pairs_right_at_the_threshold(device, threshold, dtype):
     inner, rows = outer.clone(), torch.arange(576)
     inner[rows, rows % 2] += sides[rows, rows % 2] * (1 - share)
     boxes, scores = torch.cat([outer, inner]).to(dtype), normal(1152)
-    expected = greedy(boxes, scores, threshold)
+    return boxes, scores, greedy(boxes, scores, threshold)
+
+
+@each_dtype(WORKING)
+@pytest.mark.parametrize("threshold", [0.002, 0.05, 0.25, 0.5, 0.7, 0.95, 0.9999])
+def test_pairs_right_at_the_threshold(device, threshold, dtype):
+    boxes, scores, expected = pairs_at(threshold, dtype)
     assert 720 < len(expected) < 1010
     assert_same(nms(boxes.to(device), scores.to(device), threshold), expected)
 
@@ -392,7 +406,7 @@ def test_a_few_boxes_far_longer_or_larger_than_the_rest(device, lift):
 @on("cpu")
 @pytest.mark.parametrize("pairs", [2000, 20_000])
 @pytest.mark.parametrize("one_is_alone", [False, True])
-def test_a_long_box_whose_rivals_are_all_dropped_by_others(device, pairs, one_is_alone):
+def test_a_long_box_whose_neighbours_are_all_dropped_by_others(device, pairs, one_is_alone):
     # The line crosses only the lower box of each pair, which the upper one drops.
     upper, lower = in_a_row(pairs, 20), in_a_row(pairs, 20) + torch.tensor([0, 5, 0, 5])
     lower[-1, 1] += 6 * one_is_alone
@@ -520,20 +534,17 @@ def assert_both_refuse(plain, batched, changes, *expectation):
         )
 
 
-@natively
 @each_refusal(BAD_VALUES + BAD_TYPES)
-def test_bad_input(each_device, changes, error, message):
-    assert_both_refuse(nms, batched_nms, changes, error, message, each_device)
+def test_bad_input(changes, error, message):
+    assert_both_refuse(nms, batched_nms, changes, error, message)
+
+
+@each_refusal(BAD_VALUES)
+def test_bad_input_to_the_registered_ops(changes, error, message):
+    assert_both_refuse(torch.ops.roiops.nms, torch.ops.roiops.batched_nms, changes, error, message)
 
 
 @natively
-@each_refusal(BAD_VALUES)
-def test_bad_input_to_the_registered_ops(each_device, changes, error, message):
-    assert_both_refuse(
-        torch.ops.roiops.nms, torch.ops.roiops.batched_nms, changes, error, message, each_device
-    )
-
-
 def test_too_many_boxes(each_device):
     zero = torch.zeros((), device=each_device)
     with pytest.raises(ValueError, match=r"number of boxes.*at most"):

@@ -64,9 +64,7 @@ SCENES = {
     "every shape": lambda: clustered(
         _scaled(random_rotated(120, 500, (3, 9)), 1, 1, *(30 ** uniform(2, 120, seed=1)), 1)
     ),
-    "about as thin as a sheaf takes": lambda: clustered(
-        _scaled(random_rotated(120, 99, (2, 3)), 1, 1, 12, 1, 1)
-    ),
+    "at the limit of thinness": lambda: clustered(_scaled(random_rotated(120, 99, (2, 3)), 1, 1, 12, 1, 1)),
     "every scale": lambda: _scaled(clustered(random_rotated(120)), *[1e33 ** uniform(120).repeat(6)] * 4, 1),
     "far away": lambda: clustered(random_rotated(120, 300)) + torch.tensor([1e7, -1e7, 0, 0, 1e6]),
     "spoiled": lambda: spoiled(clustered(random_rotated(120, 300))),
@@ -190,7 +188,7 @@ def test_no_boxes(each_device):
         ({"max_output": -1}, ValueError, "max_output must be 0 or more"),
     ]
 )
-def test_bad_arguments_are_named(each_device, changes, error, message):
+def test_bad_arguments_are_named(changes, error, message):
     arguments = {"boxes": torch.ones(2, 5), "scores": torch.ones(2), "idxs": torch.ones(2)}
     arguments |= {"iou_threshold": 0.5, "max_output": None}
-    assert_refuses(batched_nms_rotated, arguments, changes, error, message, each_device)
+    assert_refuses(batched_nms_rotated, arguments, changes, error, message)

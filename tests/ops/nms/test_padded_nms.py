@@ -65,10 +65,12 @@ def batch(images, count, field=60, seed=0):
     ],
     ids=["padded", "cut", "none_wanted", "classes", "threshold", "none_above"],
 )
-def test_literal_cases(device, most, idxs, least, expected):
+def test_literal_cases(each_device, most, idxs, least, expected):
     boxes = torch.tensor([[0.0, 1, 20, 40], [0, 1, 20, 21]])[..., None] * torch.tensor([1, 0, 1, 0])
     boxes, scores = boxes + torch.tensor([0, 0, 10, 10]), torch.tensor([[4.0, 3, 2, 1], [1, 2, 3, 4]])
-    keep, counts = padded_nms(*moved([boxes, scores, 0.5, most, idxs and torch.tensor(idxs), least], device))
+    keep, counts = padded_nms(
+        *moved([boxes, scores, 0.5, most, idxs and torch.tensor(idxs), least], each_device)
+    )
     assert keep.dtype == counts.dtype == torch.int64
     assert keep.tolist() == expected
     assert counts.tolist() == [most - row.count(-1) for row in expected]
@@ -229,16 +231,14 @@ BAD_TYPES = [
 ]
 
 
-@natively
 @each_refusal(BAD_VALUES + BAD_TYPES)
-def test_bad_input(each_device, changes, error, message):
-    assert_refuses(padded_nms, ARGUMENTS, changes, error, message, each_device)
+def test_bad_input(changes, error, message):
+    assert_refuses(padded_nms, ARGUMENTS, changes, error, message)
 
 
-@natively
 @each_refusal(BAD_VALUES)
-def test_bad_input_to_the_registered_op(each_device, changes, error, message):
-    assert_refuses(torch.ops.roiops.padded_nms, ARGUMENTS, changes, error, message, each_device)
+def test_bad_input_to_the_registered_op(changes, error, message):
+    assert_refuses(torch.ops.roiops.padded_nms, ARGUMENTS, changes, error, message)
 
 
 def test_too_many_boxes():

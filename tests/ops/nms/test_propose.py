@@ -317,16 +317,14 @@ BAD_TYPES = [
 ]
 
 
-@natively
 @each_refusal(BAD_VALUES + BAD_TYPES)
-def test_bad_input(each_device, changes, error, message):
-    assert_refuses(propose, ARGUMENTS, changes, error, message, each_device)
+def test_bad_input(changes, error, message):
+    assert_refuses(propose, ARGUMENTS, changes, error, message)
 
 
-@natively
 @each_refusal(BAD_VALUES)
-def test_bad_input_to_the_registered_op(each_device, changes, error, message):
-    assert_refuses(torch.ops.roiops.propose, ARGUMENTS, changes, error, message, each_device)
+def test_bad_input_to_the_registered_op(changes, error, message):
+    assert_refuses(torch.ops.roiops.propose, ARGUMENTS, changes, error, message)
 
 
 def test_too_many_anchors():

@@ -150,6 +150,7 @@ def test_real_proposals_match_the_reference(each_device, proposals):
     assert_as_reference(each_device, proposals["boxes"], proposals["scores"].sigmoid(), max_output=600)
 
 
+@natively
 @each_dtype([*FLOATS, torch.int32])
 def test_scores_keep_a_float_dtype_and_are_left_alone(each_device, dtype):
     scores = (SCORES * 16).to(each_device, dtype)
@@ -177,7 +178,7 @@ def test_no_boxes_give_none(each_device):
         ({"max_output": -1}, ValueError, "max_output must be 0 or more"),
     ]
 )
-def test_bad_input_is_refused(each_device, changes, error, message):
+def test_bad_input_is_refused(changes, error, message):
     arguments = {"boxes": NESTED, "scores": SCORES, "iou_threshold": 0.3, "method": "gaussian", "sigma": 0.5}
     arguments |= {"score_threshold": 0.0, "idxs": None, "max_output": None}
-    assert_refuses(roiops.soft_nms, arguments, changes, error, message, each_device)
+    assert_refuses(roiops.soft_nms, arguments, changes, error, message)

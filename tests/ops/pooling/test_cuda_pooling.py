@@ -9,13 +9,13 @@ from tests.ops.helpers import (
     INF,
     LAYOUTS,
     NAN,
+    as_rotated,
     assert_near,
     assert_same,
     each_dtype,
     normal,
     on,
     random_rois,
-    turned,
     whole_numbers,
     with_gradient,
 )
@@ -214,7 +214,7 @@ def test_the_variants_keep_values_that_are_not_finite_where_they_belong(op, each
     for values, step in ((features, 97), (grad, 31)):
         chosen = values.view(-1)[::step]
         chosen.copy_(special[torch.arange(len(chosen)) % 3])
-    rois = turned(rois, [0, 90, 180, 270, 30, 45] * (count // 6)) if op.rotated else rois
+    rois = as_rotated(rois, [0, 90, 180, 270, 30, 45] * (count // 6)) if op.rotated else rois
     assert_blocks_match_the_cpu(op, each_device, features, rois, (2, 2), layout, grad)
 
 

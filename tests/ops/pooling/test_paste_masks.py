@@ -72,8 +72,10 @@ def test_a_gradient_outside_the_box_is_not_read():
     [[-30, 0, -20, 9], [20, 20, 30, 30], [6, 0, 2, 9], [0, NAN, 9, 9], [0, 0, INF, 9], [1e30] * 4],
     ids=str,
 )
-def test_a_box_off_the_image_inverted_or_not_finite_pastes_nothing(device, box):
-    found = paste(device, torch.full((1, 1, 4, 4), NAN), torch.tensor([box], dtype=torch.float32), (9, 9))
+def test_a_box_off_the_image_inverted_or_not_finite_pastes_nothing(each_device, box):
+    found = paste(
+        each_device, torch.full((1, 1, 4, 4), NAN), torch.tensor([box], dtype=torch.float32), (9, 9)
+    )
     assert_same(found, torch.zeros(1, 1, 9, 9))
 
 
@@ -122,6 +124,6 @@ def test_empty_output(each_device, count, size):
         ({"size": (2**40, 5)}, ValueError, "each 0 to 16,777,216"),
     ]
 )
-def test_bad_input_is_refused(each_device, changes, error, message):
+def test_bad_input_is_refused(changes, error, message):
     arguments = {"masks": torch.ones(2, 1, 3, 3), "boxes": torch.ones(2, 4), "size": (4, 5)}
-    assert_refuses(roiops.paste_masks, arguments, changes, error, message, each_device)
+    assert_refuses(roiops.paste_masks, arguments, changes, error, message)

@@ -31,9 +31,7 @@ from tests.ops.helpers import (
     whole_numbers,
     with_gradient,
 )
-from tests.ops.tables import each_pooling_op
-
-pytestmark = each_pooling_op
+from tests.ops.tables import each_pooling_kernel, each_pooling_op
 
 
 @functools.cache
@@ -60,56 +58,63 @@ def numbered_images(count, device, dtype=torch.float32):
 PATHS = {
     "in_place": ((2, 1, 9, 70), 3, 2, (1, 2)),
     "in_place_three_channels": ((1, 3, 24, 40), 2, 1, (1, 1)),
-    "a_slab_each": ((1, 24, 30, 60), 3, 5, (3, 3)),
-    "one_slab_for_all": ((2, 20, 9, 19), 24, None, (4, 4)),
-    "deep_slab_and_a_remainder": ((1, 139, 5, 17), 5, None, (2, 3)),
-    "deep_slab_not_full": ((1, 123, 4, 18), 6, None, (4, 4)),
+    "a_channel_block_each": ((1, 24, 30, 60), 3, 5, (3, 3)),
+    "one_channel_block_for_all": ((2, 20, 9, 19), 24, None, (4, 4)),
+    "deep_channel_block_and_a_remainder": ((1, 139, 5, 17), 5, None, (2, 3)),
+    "deep_channel_block_not_full": ((1, 123, 4, 18), 6, None, (4, 4)),
     "narrower_than_a_vector": ((2, 17, 11, 3), 6, None, (3, 2)),
     "one_cell": ((2, 9, 1, 1), 4, 3, (2, 2)),
     "one_column": ((1, 33, 21, 1), 4, 9, (5, 1)),
     "one_row": ((1, 33, 1, 37), 4, 20, (1, 9)),
     "one_bin": ((1, 64, 12, 17), 7, None, (1, 1)),
     "packs_over_several_blocks": ((1, 264, 4, 5), 2, None, (7, 8)),
-    "packs_in_two_slabs": ((2, 72, 6, 9), 3, None, (3, 5)),
+    "packs_in_two_channel_blocks": ((2, 72, 6, 9), 3, None, (3, 5)),
     "over_128_rois": ((2, 2, 8, 15), 150, 3, (1, 1)),
     "several_patches": ((1, 3, 13, 17), 2, None, (9, 10)),
     "thirty_by_thirty": ((1, 5, 12, 35), 1, None, (30, 30)),
 }
 
 
+@each_pooling_op
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path(op, device, path, layout):
     assert_matches_reference(op, device, *PATHS[path], layout=layout)
 
 
+@each_pooling_op
 @on("emulated", "cuda")
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path_with_the_deterministic_backward(op, device, path, deterministic):
     assert_matches_reference(op, device, *PATHS[path])
 
 
+@each_pooling_op
 @each_dtype([torch.float16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize(
-    "path", ["in_place", "deep_slab_not_full", "packs_over_several_blocks", "packs_in_two_slabs"]
+    "path",
+    ["in_place", "deep_channel_block_not_full", "packs_over_several_blocks", "packs_in_two_channel_blocks"],
 )
 def test_dtypes(op, device, path, layout, dtype):
     assert_matches_reference(op, device, *PATHS[path], dtype, layout)
 
 
+@each_pooling_kernel
 @each_dtype([torch.float16, torch.float32])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(op, device, layout, dtype):
     assert_matches_reference(op, device, (2, 64, 4, 17), 4, None, (2, 3), dtype, layout)
 
 
+@each_pooling_op
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("path", ["in_place_three_channels", "packs_over_several_blocks"])
 def test_layouts_when_sparse_and_when_crowded(op, each_device, path, layout):
     assert_matches_reference(op, each_device, *PATHS[path], layout=layout)
 
 
+@each_pooling_op
 @on("cpu")
 @each_dtype([torch.float16, torch.float32, torch.float64])
 def test_every_channel_count(op, device, dtype):
@@ -120,6 +125,7 @@ def test_every_channel_count(op, device, dtype):
             assert_near(op.public(part, rois, 3, 1.0).detach(), out[:, :channels])
 
 
+@each_pooling_kernel
 @pytest.mark.parametrize("dim", range(4))
 def test_expanded_features(op, device, dim):
     shape = (2, 64, 4, 9)
@@ -131,6 +137,7 @@ def test_expanded_features(op, device, dim):
     assert_near(found, with_gradient(op.public, features.contiguous(), rois, 2, 1.0))
 
 
+@each_pooling_op
 @settings(max_examples=20)
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(1, 80), st.integers(1, 10), st.integers(1, 20)),
@@ -144,6 +151,7 @@ def test_random_problems(op, each_device, shape, count, side, bins, dtype, layou
     assert_matches_reference(op, each_device, shape, count, side, bins, dtype, layout)
 
 
+@each_pooling_op
 def test_gradcheck_with_overlapping_rois(op, each_device):
     features = torch.randperm(40).reshape(2, 1, 4, 5).double().to(each_device).requires_grad_()
     rois = torch.tensor([[0, 0, 0, 8, 6], [0, 1.2, 1.4, 7.1, 9], [1, -3, 0, 4, 4], [0, 0, 0, 8, 6]])
@@ -155,6 +163,7 @@ def test_gradcheck_with_overlapping_rois(op, each_device):
     assert torch.autograd.gradgradcheck(pool, features, nondet_tol=1e-12, fast_mode=True)
 
 
+@each_pooling_kernel
 @pytest.mark.parametrize("view", [channels_last, spaced, lambda grad: grad[:1, :1, :1, :1].expand_as(grad)])
 def test_output_gradient_may_have_any_strides(op, each_device, view):
     features, rois = normal(2, 5, 6, 7).to(each_device), random_rois(4, (2, 5, 6, 7)).to(each_device)
@@ -163,6 +172,7 @@ def test_output_gradient_may_have_any_strides(op, each_device, view):
     assert_near(found, with_gradient(op.public, features, rois, (2, 3), 1.0, grad=grad.contiguous()))
 
 
+@each_pooling_kernel
 @pytest.mark.parametrize("count", [0, 2, 30])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_gradient_has_the_layout_of_the_features(op, each_device, memory_format, count):
@@ -171,6 +181,8 @@ def test_gradient_has_the_layout_of_the_features(op, each_device, memory_format,
     assert with_gradient(op.public, features, rois, 2, 1.0)[1].stride() == features.stride()
 
 
+@each_pooling_kernel
+@natively
 @pytest.mark.parametrize("as_list", [False, True])
 def test_boxes_get_no_gradient(op, each_device, as_list):
     features, rois = normal(1, 2, 6, 7).to(each_device), random_rois(3, (1, 2, 6, 7)).to(each_device)
@@ -182,12 +194,15 @@ def test_boxes_get_no_gradient(op, each_device, as_list):
     assert features.grad.any()
 
 
+@each_pooling_kernel
+@natively
 def test_output_may_be_changed_in_place(op, each_device):
     features, rois = normal(1, 2, 6, 7).to(each_device), random_rois(3, (1, 2, 6, 7)).to(each_device)
     found = with_gradient(lambda x: op.public(x, rois, 2, 1.0).relu_().view(3, -1), features)
     assert_near(found, with_gradient(lambda x: op.reference(x, rois, 2, 1.0).relu().view(3, -1), features))
 
 
+@each_pooling_op
 @pytest.mark.parametrize(("dtype", "total"), [(torch.float16, 3000), (torch.bfloat16, 3008)], ids=str)
 @pytest.mark.parametrize("ordered", [False, True], ids=["default", "deterministic"])
 def test_gradients_are_summed_in_float32_and_rounded_once(op, each_device, request, ordered, dtype, total):
@@ -200,6 +215,7 @@ def test_gradients_are_summed_in_float32_and_rounded_once(op, each_device, reque
     assert gradient.item() == total
 
 
+@each_pooling_op
 @each_dtype([torch.float16, torch.float32])
 def test_deterministic_backward_repeats(op, device, deterministic, dtype):
     shape = (2, 3, 6, 9)
@@ -210,11 +226,14 @@ def test_deterministic_backward_repeats(op, device, deterministic, dtype):
     assert_same(runs[1:], runs[:-1])
 
 
+@each_pooling_op
 @each_dtype(FLOATS)
 def test_deterministic_backward_is_right_when_crowded(op, each_device, deterministic, dtype):
-    assert_matches_reference(op, each_device, *PATHS["one_slab_for_all"], dtype)
+    assert_matches_reference(op, each_device, *PATHS["one_channel_block_for_all"], dtype)
 
 
+@each_pooling_kernel
+@natively
 @each_dtype(FLOATS + INTEGERS)
 def test_boxes_have_their_own_dtype(op, each_device, dtype):
     features = normal(2, 3, 9, 9, dtype=torch.float16).to(each_device)
@@ -222,6 +241,7 @@ def test_boxes_have_their_own_dtype(op, each_device, dtype):
     assert_same(op.public(features, rois.to(dtype), 2, 1 / 16), op.public(features, rois, 2, 1 / 16))
 
 
+@each_pooling_op
 @each_dtype([torch.float16, torch.bfloat16])
 def test_geometry_is_not_rounded_to_the_features_dtype(op, each_device, dtype):
     features = whole_numbers(1, 2, 2, 4200, reach=50).to(each_device)
@@ -229,6 +249,8 @@ def test_geometry_is_not_rounded_to_the_features_dtype(op, each_device, dtype):
     assert_same(op.public(features.to(dtype), rois, 2, 1.0), op.public(features, rois, 2, 1.0).to(dtype))
 
 
+@each_pooling_kernel
+@natively
 @pytest.mark.parametrize("counts", [(2, 0, 3), (0, 0, 1), (2,), (0, 0), ()], ids=str)
 @pytest.mark.parametrize("container", [list, tuple])
 def test_a_box_list_numbers_its_images(op, each_device, container, counts):
@@ -241,17 +263,23 @@ def test_a_box_list_numbers_its_images(op, each_device, container, counts):
     assert_same(op.module(features, boxes, 2, 1.0), expected[0])
 
 
+@each_pooling_kernel
+@natively
 @each_dtype([torch.bfloat16, torch.uint8])
 def test_narrow_box_lists_reach_all_of_300_images(op, each_device, dtype):
     boxes = [torch.tensor([[1, 1, 2, 2]], dtype=dtype, device=each_device)] * 300
     assert_near(op.public(numbered_images(300, each_device), boxes, 1, 1.0).flatten(), torch.arange(300.0))
 
 
+@each_pooling_kernel
+@natively
 def test_a_box_list_may_mix_dtypes(op, each_device):
     boxes = [torch.tensor([[1, 1, 2, 2]], dtype=dtype, device=each_device) for dtype in FLOATS + INTEGERS]
     assert_near(op.public(numbered_images(11, each_device), boxes, 1, 1.0).flatten(), torch.arange(11.0))
 
 
+@each_pooling_kernel
+@natively
 @pytest.mark.parametrize(
     ("size", "scale"),
     [(2, 1), ([2, 2], 1.0), (torch.Size([2, 2]), np.float32(1)), (np.int64(2), torch.tensor(1.0))],
@@ -264,6 +292,7 @@ def test_forms_of_size_and_scale(op, each_device, size, scale):
     )
 
 
+@each_pooling_kernel
 @pytest.mark.parametrize(
     ("shape", "count"), [((2, 3, 4, 5), 0), ((0, 3, 4, 5), 0), ((2, 3, 0, 0), 0), ((2, 0, 4, 5), 2)], ids=str
 )
@@ -274,6 +303,7 @@ def test_empty_input_gives_empty_output(op, each_device, shape, count):
     assert_same(gradient, torch.zeros_like(features))
 
 
+@each_pooling_kernel
 @on("cpu", "emulated", fixture="device_backend")
 @each_dtype(WORKING)
 @pytest.mark.parametrize("corner", [0, NAN])
@@ -291,6 +321,7 @@ def test_bad_image_index(op, device_backend, image, corner, dtype):
                 call(features.requires_grad_(needs_grad), rois, [2, 2], 1.0)
 
 
+@each_pooling_kernel
 @on("cpu", "emulated", fixture="device_backend")
 def test_an_image_index_is_checked_before_it_is_rounded(op, device_backend):
     rois = torch.tensor([[0.999999999, 0, 0, 3, 3]], dtype=torch.float64)
@@ -300,6 +331,7 @@ def test_an_image_index_is_checked_before_it_is_rounded(op, device_backend):
         op.public(torch.ones(2, 1, 4, 4), rois, 2, 1.0)
 
 
+@each_pooling_op
 @pytest.mark.parametrize("bins", [1, 8], ids=["sparse", "crowded"])
 @pytest.mark.parametrize(("channels", "dtype"), [(3, torch.float64), (64, torch.bfloat16)], ids=str)
 def test_a_roi_that_is_not_finite_gives_nan_and_no_gradient(op, device, channels, dtype, bins):
@@ -315,6 +347,7 @@ def test_a_roi_that_is_not_finite_gives_nan_and_no_gradient(op, device, channels
     assert op.public(features, rois[:2], bins, 1.0).isnan().all()
 
 
+@each_pooling_op
 @pytest.mark.parametrize("distance", [50, 3e9, 1e19, 1e38])
 def test_a_roi_far_off_the_map_gives_zeros(op, device, distance):
     near, far = distance, 2 * distance
@@ -323,6 +356,7 @@ def test_a_roi_far_off_the_map_gives_zeros(op, device, distance):
     assert_same(found, (torch.zeros(3, 9, 2, 2), torch.zeros(1, 9, 4, 4)))
 
 
+@each_pooling_kernel
 @on("cpu", "emulated", fixture="device_backend")
 @each_dtype([torch.bfloat16, torch.float32])
 def test_autocast_copies_nothing(op, device_backend, dtype):
@@ -333,6 +367,7 @@ def test_autocast_copies_nothing(op, device_backend, dtype):
     assert sizes == [out.nbytes]
 
 
+@each_pooling_op
 @pytest.mark.parametrize(
     ("shape", "arrangement"),
     [
@@ -353,6 +388,17 @@ def test_reading_past_2_to_the_31(op, each_device, shape, arrangement):
     assert_near(op.public(features, far.to(each_device), 2, 1.0), op.reference(corner, roi, 2, 1.0))
 
 
+@each_pooling_kernel
+def test_neighbouring_cells_past_2_to_the_31(op, each_device):
+    """They lie 4 GiB apart, and the pages between them are never touched."""
+    require_gpu_memory(each_device, 5)
+    cells, rois = torch.tensor([[[[1.0, 3]]]]).half(), torch.tensor([[0.0, 0, 0, 1, 0]])
+    features = torch.empty_strided(cells.shape, (1, 1, 1, 2**31), dtype=cells.dtype, device=each_device)
+    found = op.public(features.copy_(cells), rois.to(each_device), (1, 2), 1.0)
+    assert_near(found, op.reference(cells, rois, (1, 2), 1.0))
+
+
+@each_pooling_kernel
 @natively
 def test_gradient_past_2_to_the_31(op, each_device):
     require_gpu_memory(each_device, 20)
@@ -365,13 +411,15 @@ def test_gradient_past_2_to_the_31(op, each_device):
     )
 
 
+@each_pooling_op
 @natively
-def test_a_map_too_large_for_one_slab(op, each_device):
+def test_a_map_too_large_for_one_channel_block(op, each_device):
     features = normal(1, 64, 1, 600).to(each_device).expand(1, 64, 600, 600)
     rois = torch.tensor([[0.0, 0, 0, 599, 599], [0, 3, 3, 9, 9]], device=each_device)
     assert_near(op.public(features, rois, 2, 1.0)[:, :2], op.reference(features[:, :2], rois, 2, 1.0))
 
 
+@each_pooling_op
 @natively
 def test_the_largest_output_size(op, each_device):
     features, rois = torch.full((1, 1, 4, 4), 3.0, device=each_device), torch.tensor([[0.0, 1, 1, 2, 2]])
@@ -423,20 +471,22 @@ BAD_TYPES = [
 ]
 
 
-@natively
+@each_pooling_kernel
 @pytest.mark.parametrize("entry", ["public", "registered"])
 @each_refusal(BAD_VALUES)
-def test_bad_values(op, each_device, entry, changes, error, message):
-    assert_refuses(getattr(op, entry), ARGUMENTS, changes, error, message, each_device)
+def test_bad_values(op, entry, changes, error, message):
+    assert_refuses(getattr(op, entry), ARGUMENTS, changes, error, message)
 
 
-@natively
+@each_pooling_kernel
 @pytest.mark.parametrize("entry", ["public", "module"])
 @each_refusal(BAD_TYPES)
-def test_bad_types(op, each_device, entry, changes, error, message):
-    assert_refuses(getattr(op, entry), ARGUMENTS, changes, error, message, each_device)
+def test_bad_types(op, entry, changes, error, message):
+    assert_refuses(getattr(op, entry), ARGUMENTS, changes, error, message)
 
 
+@each_pooling_kernel
+@natively
 @pytest.mark.parametrize(
     ("shape", "count", "message"),
     [

@@ -16,6 +16,7 @@ from tests.ops.helpers import (
     INF,
     LAYOUTS,
     NAN,
+    as_rotated,
     assert_near,
     assert_refuses,
     assert_same,
@@ -29,7 +30,6 @@ from tests.ops.helpers import (
     require_gpu_memory,
     spaced,
     threads,
-    turned,
     whole_numbers,
     with_gradient,
 )
@@ -57,7 +57,7 @@ class Variant:
 
     def rois(self, upright):
         upright = torch.as_tensor(upright, dtype=torch.float32)
-        return turned(upright, 20 + 77 * torch.arange(len(upright))) if self.rotated else upright
+        return as_rotated(upright, 20 + 77 * torch.arange(len(upright))) if self.rotated else upright
 
 
 VARIANTS = {
@@ -211,6 +211,7 @@ def test_threads_change_nothing(op, device_backend, channels, dtype, layout):
         assert_same(with_gradient(op.public, features, rois, (2, 3)), expected)
 
 
+@natively
 @each_op
 @pytest.mark.parametrize("counts", [(2, 0, 3), (0, 0), ()], ids=str)
 def test_a_box_list_numbers_its_images_and_gets_no_gradient(op, each_device, counts):
@@ -275,7 +276,7 @@ def test_a_cell_of_no_weight_is_neither_read_nor_written(op, device, either_back
     features, grad = whole_numbers(*shape, reach=9), whole_numbers(4, channels, 2, 2, reach=4)
     features[normal(*shape) > 1.5], features[normal(*shape) < -2], grad[:2, :, 1] = NAN, INF, INF
     rois = torch.tensor([[0.0, 1, 1, 5, 5], [0, -4, 3, 4, 11], [0, 5, 3, 9, 7], [0, 2.5, 1, 4.5, 3]])
-    rois = turned(rois, [0, 90, 180, -90]) if op.rotated else rois
+    rois = as_rotated(rois, [0, 90, 180, -90]) if op.rotated else rois
     found = with_gradient(op.public, features.to(device), rois.to(device), 2, grad=grad)
     assert_near(found, with_gradient(op.reference, features, rois, 2, grad=grad))
 
@@ -317,7 +318,7 @@ def test_reading_past_2_to_the_31(op, each_device, shape, arrangement):
     features[-1:, :, -8:, -8:] = corner  # the other pages are never touched, so they take no memory
     roi = torch.tensor([[0.0, 2, 2, 6, 6]])
     far = roi + torch.tensor([shape[0] - 1, *[shape[3] - 8, shape[2] - 8] * 2])
-    roi, far = (turned(each, 90) if op.rotated else each for each in (roi, far))
+    roi, far = (as_rotated(each, 90) if op.rotated else each for each in (roi, far))
     assert_near(op.public(features, far.to(each_device), 2), op.reference(corner, roi, 2))
 
 
@@ -330,7 +331,7 @@ def test_a_gradient_of_several_pieces_is_written_in_full(op, each_device, determ
     shape = op.shape((1, 36 if op.rotated else 3, 600, 600 if not op.rotated else 80), (2, 2))
     middle, rois = normal(1, shape[1], 40, 40, dtype=dtype), random_rois(3, (1, 1, 8, 8), 16) + 16
     rois[:, 0], rois[0, 1:] = 0, torch.tensor([8, 8, 32, 32])
-    rois = turned(rois.round(), 90) if op.rotated else rois.round()
+    rois = as_rotated(rois.round(), 90) if op.rotated else rois.round()
     padding = (0, shape[3] - 40, 180, 380)
     shift = torch.tensor([0, 0, 180, 0, 0, 0] if op.rotated else [0, 0, 180, 0, 180])
     features = LAYOUTS[layout](torch.nn.functional.pad(middle, padding).to(each_device))
@@ -339,25 +340,23 @@ def test_a_gradient_of_several_pieces_is_written_in_full(op, each_device, determ
     assert_close(found, (out, torch.nn.functional.pad(gradient, padding)))
 
 
-@natively
 @each_op
 @each_refusal([case for case in BAD_VALUES + BAD_TYPES if "boxes" not in case[0]])
-def test_bad_arguments(op, each_device, changes, error, message):
+def test_bad_arguments(op, changes, error, message):
     arguments = {
         "input": torch.ones(1, 4, 4, 4),
         "boxes": op.rois(torch.zeros(3, 5)),
         "size": 1,
         "scale": 1.0,
     }
-    assert_refuses(op.public, arguments, changes, error, message, each_device)
+    assert_refuses(op.public, arguments, changes, error, message)
 
 
-@natively
 @pytest.mark.parametrize("name", ["roi_align_rotated", "ps_roi_align"])
 @each_refusal(
     [({"ratio": 1025}, ValueError, "sampling_ratio.*1,025"), ({"ratio": 2.5}, TypeError, "sampling_ratio")]
 )
-def test_bad_sampling(each_device, name, changes, error, message):
+def test_bad_sampling(name, changes, error, message):
     boxes = Variant(name).rois(torch.zeros(1, 5))
     arguments = {"input": torch.ones(1, 4, 4, 4), "boxes": boxes, "size": 2, "scale": 1.0, "ratio": -(2**40)}
-    assert_refuses(getattr(roiops, name), arguments, changes, error, message, each_device)
+    assert_refuses(getattr(roiops, name), arguments, changes, error, message)

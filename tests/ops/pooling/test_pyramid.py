@@ -76,11 +76,12 @@ def test_matches_the_reference(device, either_backward, name, channels, count):
 
 @each_op
 @each_dtype(FLOATS)
-@pytest.mark.parametrize("turned", [(0, 1, 2, 3), (0, 2), (1,)], ids=str)
-def test_dtypes_and_layouts(each_device, name, dtype, turned, deterministic):
+@pytest.mark.parametrize("transposed", [(0, 1, 2, 3), (0, 2), (1,)], ids=str)
+def test_dtypes_and_layouts(each_device, name, dtype, transposed, deterministic):
     features, rois, expected = problem(name, 64, 8, dtype)
     features = [
-        channels_last(level) if i in turned else level for i, level in enumerate(moved(features, each_device))
+        channels_last(level) if i in transposed else level
+        for i, level in enumerate(moved(features, each_device))
     ]
     found = with_gradients(
         getattr(roiops, name), features, rois.to(each_device), (4, 5), SCALES, canonical_scale=32
@@ -91,13 +92,12 @@ def test_dtypes_and_layouts(each_device, name, dtype, turned, deterministic):
 @each_op
 @pytest.mark.parametrize(
     ("strides", "expected"),
-    [((4, 8, 16, 32), [4, 4, 8, 8, 16, 16, 32, 32]), ((8, 32), [8] * 6 + [32] * 2), ((16,), [16] * 8)],
+    [((4, 8, 16, 32), [4, 4, 8, 8, 16, 16, 16, 32, 32]), ((8, 32), [8] * 7 + [32] * 2), ((16,), [16] * 9)],
 )
 def test_levels_change_at_twice_and_half_the_canonical_side(device, name, strides, expected):
     features = [torch.full((1, 1, 1088 // s, 512 // s), float(s), device=device) for s in strides]
-    boxes = torch.tensor(
-        [[0, 0, side / 2, side * 2] for side in (0, 111.9, 112, 223.9, 224, 447.9, 448, 500)]
-    )
+    sides = (0, 111.9, 112, 223.9, 223.99994, 224, 447.9, 448, 500)  # as in torchvision, nearly 224 is enough
+    boxes = torch.tensor([[0, 0, side / 2, side * 2] for side in sides])
     found = getattr(roiops, name)(features, [boxes.to(device)], 1, [1 / s for s in strides])
     assert found.flatten().round().tolist() == expected
 
@@ -192,7 +192,6 @@ def test_the_module_names_a_missing_level():
 FINE = torch.ones(1, 2, 4, 4)
 
 
-@natively
 @pytest.mark.parametrize("op", [pyramid_roi_pool, pyramid_roi_align])
 @each_refusal(
     [
@@ -200,18 +199,20 @@ FINE = torch.ones(1, 2, 4, 4)
         ({"features": []}, ValueError, "features.*got none"),
         ({"features": [FINE] * 9}, ValueError, "features.*1 to 8.*9"),
         ({"features": [FINE, None]}, TypeError, r"features\[1\].*NoneType"),
+        ({"features": [FINE, FINE.to("meta")]}, ValueError, r"features\[1\].*device"),
         ({"features": [FINE, FINE.half()]}, TypeError, r"features\[1\].*float16"),
         ({"features": [FINE, FINE[:, :1]]}, ValueError, r"features\[1\].*\[1, 1\]"),
         ({"features": [FINE, FINE[:, :, :0]]}, ValueError, "one cell"),
         ({"scales": [1.0]}, ValueError, "scales.*2 levels"),
         ({"scales": [4, 8]}, ValueError, "scales must fall"),
+        ({"scales": [0.5, 0.5]}, ValueError, r"scales must fall.*\[0.5, 0.5\]"),
         ({"scales": [1.0, 0.0]}, ValueError, "scales must be positive"),
         ({"scales": 0.5}, TypeError, "scales.*0.5"),
     ]
 )
-def test_bad_arguments(each_device, op, changes, error, message):
+def test_bad_arguments(op, changes, error, message):
     arguments = {"features": [FINE, FINE], "boxes": torch.zeros(1, 5), "size": 2, "scales": [1.0, 0.5]}
-    assert_refuses(op, arguments, changes, error, message, each_device)
+    assert_refuses(op, arguments, changes, error, message)
 
 
 def test_a_name_of_another_type_shows_as_such():

@@ -160,8 +160,6 @@ def test_any_finite_box_gives_a_finite_result(device, either_backward, reach, ra
         ({"aligned": "yes"}, TypeError, "aligned.*yes"),
     ]
 )
-def test_bad_sampling(each_device, changes, error, message):
+def test_bad_sampling(changes, error, message):
     arguments = {"input": torch.ones(1, 1, 4, 4), "boxes": torch.zeros(1, 5), "size": 2, "scale": 1.0}
-    assert_refuses(
-        roi_align, {**arguments, "ratio": -(2**40), "aligned": True}, changes, error, message, each_device
-    )
+    assert_refuses(roi_align, {**arguments, "ratio": -(2**40), "aligned": True}, changes, error, message)

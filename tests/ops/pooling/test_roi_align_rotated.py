@@ -14,15 +14,14 @@ from roiops import (
     roi_align_rotated,
 )
 from tests.ops.helpers import (
+    as_rotated,
     assert_near,
     assert_refuses,
     assert_same,
     each_refusal,
-    natively,
     normal,
     on,
     random_rois,
-    turned,
     with_gradient,
 )
 
@@ -61,14 +60,14 @@ def test_at_angle_0_it_is_aligned_roi_align(device, shape, bins, ratio):
     features, rois = normal(*shape).to(device), random_rois(5, shape)
     rois[:, 1:] *= 4
     rois[0, 1:] = rois[0, [3, 4, 1, 2]]
-    found = with_gradient(roi_align_rotated, features, turned(rois, 0).to(device), bins, 0.25, ratio)
+    found = with_gradient(roi_align_rotated, features, as_rotated(rois, 0).to(device), bins, 0.25, ratio)
     expected = with_gradient(roi_align, features, rois.to(device), bins, 0.25, ratio, True)
     assert_near(found, expected, rtol=1e-5, atol=2e-4)
 
 
 def test_a_box_with_its_sides_swapped_and_a_quarter_turn_gives_the_same_bins(device):
     features = normal(1, 3, 12, 14).double().to(device)
-    rois = turned(random_rois(4, features.shape), [10, -50, 200, 45]).double().to(device)
+    rois = as_rotated(random_rois(4, features.shape), [10, -50, 200, 45]).double().to(device)
     swapped = rois[:, [0, 1, 2, 4, 3, 5]] + rois.new_tensor([0, 0, 0, 0, 0, 90])
     assert_near(
         roi_align_rotated(features, swapped, (3, 2)),
@@ -111,14 +110,14 @@ def test_a_pyramid_chooses_levels_by_width_times_height(each_device, ratio):
     scales, settings = [0.25, 0.125, 0.0625], (32.0, 3)
     sides = torch.tensor([[8, 8], [64, 16], [64, 15], [32, 128], [127, 32], [200, 200], [-64, 64]])
     rois = torch.cat([torch.arange(7)[:, None] % 2, 70 - sides / 2, 70 + sides / 2], dim=1).to(each_device)
-    rotated = turned(rois, 40)
+    rotated = as_rotated(rois, 40)
     expected = [
         roi_align_rotated(levels[level], roi[None], 2, scales[level], ratio)
         for roi, level in zip(rotated, [0, 1, 0, 2, 1, 2, 0], strict=True)
     ]
     assert_near(pyramid_roi_align_rotated(levels, rotated, 2, scales, ratio, *settings), torch.cat(expected))
     assert_near(
-        pyramid_roi_align_rotated(levels, turned(rois, 0), 2, scales, ratio, *settings),
+        pyramid_roi_align_rotated(levels, as_rotated(rois, 0), 2, scales, ratio, *settings),
         pyramid_roi_align(levels, rois, 2, scales, ratio, True, *settings),
     )
 
@@ -143,7 +142,6 @@ def test_boxes_have_their_own_dtype(each_device):
     )
 
 
-@natively
 @each_refusal(
     [
         (
@@ -156,6 +154,6 @@ def test_boxes_have_their_own_dtype(each_device):
         ({"boxes": [torch.zeros(3, 5)] * 2}, IndexError, "boxes.*1 images, got 2"),
     ]
 )
-def test_bad_boxes(each_device, changes, error, message):
+def test_bad_boxes(changes, error, message):
     arguments = {"input": torch.ones(1, 1, 4, 4), "boxes": torch.zeros(1, 6), "size": 2}
-    assert_refuses(roi_align_rotated, arguments, changes, error, message, each_device)
+    assert_refuses(roi_align_rotated, arguments, changes, error, message)

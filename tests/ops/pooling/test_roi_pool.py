@@ -37,15 +37,15 @@ def pool_row(values, spans, bins, device, scale=1.0, dtype=torch.float32):
     rois = torch.tensor([[0, x1, 0, x2, 0] for x1, x2 in spans], dtype=torch.float64, device=device)
     grad = torch.ones(len(spans), 1, 1, bins)
     out, gradient = with_gradient(roi_pool, features, rois, (1, bins), scale, grad=grad)
-    turned = roi_pool(features.mT, rois[:, [0, 2, 1, 4, 3]], (bins, 1), scale)
-    assert_same(turned.mT, out)
+    transposed = roi_pool(features.mT, rois[:, [0, 2, 1, 4, 3]], (bins, 1), scale)
+    assert_same(transposed.mT, out)
     return out.flatten(1).tolist(), gradient.flatten().tolist()
 
 
 @each_dtype(FLOATS)
-def test_a_worked_example(device, dtype):
-    features = torch.tensor([[[[1, 9, 2, 0], [4, 3, 8, 1], [7, 0, 5, 6]]]], dtype=dtype, device=device)
-    rois = torch.tensor([[0.0, 0, 0, 48, 32]], device=device)
+def test_a_worked_example(each_device, dtype):
+    features = torch.tensor([[[[1, 9, 2, 0], [4, 3, 8, 1], [7, 0, 5, 6]]]], dtype=dtype, device=each_device)
+    rois = torch.tensor([[0.0, 0, 0, 48, 32]], device=each_device)
     out, gradient = with_gradient(
         roi_pool, features, rois, 2, 1 / 16, grad=torch.tensor([[[[1, 2], [4, 8]]]])
     )
@@ -81,8 +81,8 @@ def test_halves_round_away_from_zero(device):
 
 
 @each_dtype(FLOATS)
-def test_geometry_is_float64_only_for_float64_features(device, dtype):
-    out, _ = pool_row([10, 11], [(0.5 - 1e-12,) * 2], 1, device, dtype=dtype)
+def test_geometry_is_float64_only_for_float64_features(each_device, dtype):
+    out, _ = pool_row([10, 11], [(0.5 - 1e-12,) * 2], 1, each_device, dtype=dtype)
     assert out == [[10 if dtype == torch.float64 else 11]]
 
 
@@ -115,6 +115,10 @@ def test_a_huge_roi_holds_the_map_in_its_middle_bin(device, dtype, reach):
         [[0, 0, 0, 9, 0, 0, 0]],
         [0, 1, 0],
     )
+
+
+def test_a_roi_that_starts_far_off_the_map_includes_its_last_cell(device):
+    assert pool_row([1, 9, 20], [(-70_000, 1)], 1, device) == ([[9]], [0, 1, 0])
 
 
 # A 2x2 bin in row order, its maximum, and the cell that takes the gradient.
@@ -153,7 +157,7 @@ def test_winners_are_those_of_max_pool2d(device, count, channels, dtype):
 @on("cpu")
 @each_dtype([torch.float16, torch.float32, torch.float64])
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-def test_a_lone_nan_is_seen_anywhere_in_a_slab(device, layout, dtype):
+def test_a_lone_nan_is_seen_anywhere_in_a_channel_block(device, layout, dtype):
     features = LAYOUTS[layout](normal(1, 131, 10, 18, dtype=dtype))
     rois = torch.tensor([[0.0, 0, 0, 17, 9]] * 2)
     for step in range(0, 180, 7):
@@ -319,8 +323,8 @@ def test_the_backward_op_checks_its_arguments(each_device, changes, error, messa
 
 @pytest.mark.parametrize("side", [2, 4], ids=["crowded", "sparse"])
 @pytest.mark.parametrize("cell", [16, 2**31 - 1, -(2**31), -2])
-def test_the_backward_op_ignores_winners_off_the_map(each_device, cell, side):
-    grad, rois, argmax = (BACKWARD[key].to(each_device) for key in ("grad", "rois", "argmax"))
+def test_the_backward_op_ignores_winners_off_the_map(device, cell, side):
+    grad, rois, argmax = (BACKWARD[key].to(device) for key in ("grad", "rois", "argmax"))
     found = torch.ops.roiops.roi_pool_backward(grad, rois, argmax + cell, [1, side, side], False, [1.0], 1.0)
     assert_same(found, [torch.zeros(1, 3, side, side)])
 
