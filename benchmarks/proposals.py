@@ -6,7 +6,6 @@ By default a small detector is trained from random weights on the demo's generat
 import argparse
 import itertools
 import math
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +22,8 @@ from torchvision.transforms.functional import to_tensor
 import roiops
 from benchmarks.inputs import HEIGHT, NMS_BOXES, NMS_THRESHOLD, PROPOSALS_NAME, STRIDE, WIDTH
 from detector import FasterRCNN, ModelConfig, load_model
+from detector.demo import SCENES
+from detector.demo.scenes import write_scenes
 
 STEPS = 400
 _ZOOM = 3  # makes the scenes' objects about 130 pixels wide, a usual size in a 600×800 image
@@ -67,8 +68,7 @@ def _mosaic(scenes: Sequence[Path]) -> Tensor:
 
 def _from_scenes(steps: int) -> tuple[FasterRCNN, list[Tensor]]:
     with TemporaryDirectory() as folder:
-        demo = [sys.executable, "-m", "detector.demo", "--out", folder, "--steps", "1", "--device", "cpu"]
-        subprocess.run(demo, check=True, stdout=subprocess.DEVNULL)  # for the scenes that it writes
+        write_scenes(Path(folder), SCENES)
         unseen = _scenes(Path(folder), "test")
         return _train(_scenes(Path(folder), "train"), steps), [_mosaic(unseen[:4]), _mosaic(unseen[4:8])]
 
