@@ -5,6 +5,9 @@ OUT ?= results/gpu-check
 # A local build needs one architecture: this machine's, or any if it has no GPU. Set it empty for all.
 TORCH_CUDA_ARCH_LIST ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -xE '[0-9.]+' | sort -u),9.0)
 
+# pip leaves the packages uncompiled, so without a bytecode cache every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 RUN := PATH="$(CURDIR)/.venv/bin:$$PATH"
 BUILD := $(RUN) ROIOPS_BUILD_DIR=build/core TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)"
 CORE := CMakeLists.txt setup.py $(shell find csrc -type f)
@@ -12,19 +15,27 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 # Python itself is not built with ASan, so the runtime has to be loaded first.
 ASAN = $(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)
 
-.PHONY: setup demo test sanitize lint format emulate benchmark package-check wheel-check gpu-check gpu-libraries
+.PHONY: setup emulators demo test sanitize lint format emulate benchmark package-check wheel-check gpu-check gpu-libraries
 .PHONY: clang-check oldest-check aarch64-check mmcv-check mmcv-configs mmcv-benchmark
 
 setup: .venv/built
 
-.venv/installed: pyproject.toml
+.venv/tools:
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	$(RUN) python -m pip install --quiet --no-compile pybind11 cmake ninja
+	touch $@
+
+.venv/installed: pyproject.toml | .venv/tools
 	$(BUILD) python -m pip install --no-compile $(PINS) -e '.[test,lint]'
 	touch $@ .venv/built
 
 .venv/built: $(CORE) | .venv/installed
 	test -z "$$(find $(CORE) -newer $@)" || $(BUILD) python setup.py --quiet build_ext --inplace
 	touch $@
+
+# The tests build these when they need them. This builds them ahead, and can run beside `setup`.
+emulators: .venv/tools
+	$(RUN) python tests/emulator/compiler.py
 
 demo: setup
 	$(RUN) python -m detector.demo
@@ -34,7 +45,7 @@ test: setup
 
 sanitize: setup
 	$(RUN) ROIOPS_SANITIZE=1 LD_PRELOAD="$(ASAN)" ASAN_OPTIONS=detect_leaks=0 \
-		python -m pytest tests/ops tests/emulator --backends cpu-wide,emulated-random --capture=sys $(ARGS)
+		python -m pytest tests/ops tests/emulator --sanitizers only --capture=sys $(ARGS)
 
 lint: setup
 	$(RUN) ruff check .

@@ -27,19 +27,27 @@ def pytest_addoption(parser):
         "--backends",
         help=f"only tests on these comma-separated back ends, or prefixes: {', '.join(backends.ALL)}",
     )
+    parser.addoption(
+        "--sanitizers",
+        choices=["only", "except"],
+        help="only the cases that `make sanitize` runs, or all except those",
+    )
+
+
+def _is_sanitized(item):
+    tests_kernels = item.nodeid.startswith(("tests/ops/", "tests/emulator/"))
+    return tests_kernels and backends.of_case(item) in ("cpu-wide", "emulated-random")
+
+
+def _is_chosen(item, options):
+    if options.backends and not backends.of_case(item).startswith(tuple(options.backends.split(","))):
+        return False
+    return not options.sanitizers or _is_sanitized(item) == (options.sanitizers == "only")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.option.backends:
-        return
-    prefixes = tuple(config.option.backends.split(","))
-    chosen, others = [], []
-    for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        name = parameters.get("backend", parameters.get("device_backend", ""))
-        (chosen if name.startswith(prefixes) else others).append(item)
-    config.hook.pytest_deselected(items=others)
-    items[:] = chosen
+    config.hook.pytest_deselected(items=[item for item in items if not _is_chosen(item, config.option)])
+    items[:] = [item for item in items if _is_chosen(item, config.option)]
 
 
 @pytest.fixture(params=backends.ALL)

@@ -6,8 +6,9 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 python setup.py --quiet sdist --dist-dir "$work"
-# Speed does not matter here, and less optimisation shortens the build.
-ROIOPS_CUDA=0 CMAKE_ARGS=-DCMAKE_CXX_FLAGS_RELEASE=-O1 \
+# Speed does not matter here. Every instruction set has the same sources, so naming an unknown processor, which
+# gets only the baseline, shortens the build, as does less optimisation.
+ROIOPS_CUDA=0 CMAKE_ARGS="-DCMAKE_SYSTEM_NAME=$(uname) -DCMAKE_SYSTEM_PROCESSOR=any -DCMAKE_CXX_FLAGS_RELEASE=-Og" \
   python -m pip install --quiet --no-deps --target "$work/site" "$work"/roiops-*.tar.gz
 cd "$work/site"
 python -m roiops | tee "$work/report"

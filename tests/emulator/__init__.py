@@ -1,59 +1,29 @@
 """Builds the real CUDA sources for the CPU, and sends the ops on CPU tensors through them."""
 
 import ctypes
-import fcntl
 import functools
 import importlib.util
 import itertools
 import os
 import re
 import subprocess
-import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
-import pybind11
-
 from roiops._runtime import native
+from tests.emulator.compiler import build
 
 ORDERS = ("forward", "reverse", "random")
 SANITIZED = os.environ.get("ROIOPS_SANITIZE") == "1"
 # Each use gets another random order, so that two runs of an op differ here as they may on a GPU.
 _seeds = itertools.count(int(os.environ.get("ROIOPS_ORDER_SEED", "0")) << 20)
-_HERE = Path(__file__).resolve().parent
-
-
-def build(sanitized: bool = SANITIZED) -> Path:
-    """Brings the module up to date, and returns its path."""
-    folder = (
-        _HERE.parents[1] / "build" / ("sanitized" if sanitized else "emulated") / sys.implementation.cache_tag
-    )
-    folder.mkdir(parents=True, exist_ok=True)
-    environment = {**os.environ, "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
-    environment.pop("LD_PRELOAD", None)
-    options = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
-    configure = ["cmake", "-G", "Ninja", "-S", _HERE, "-B", folder, f"-DSANITIZE={sanitized}", *options]
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for command in [
-            *([] if (folder / "build.ninja").exists() else [configure]),
-            ["cmake", "--build", folder],
-        ]:
-            done = subprocess.run(command, env=environment, capture_output=True, text=True)
-            if done.returncode:
-                raise RuntimeError(
-                    f"building the emulator failed:\n{done.stdout[-6000:]}{done.stderr[-2000:]}"
-                )
-    return folder / f"emulated_core{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
 @functools.cache
 def core() -> ModuleType:
-    spec = importlib.util.spec_from_file_location("emulated_core", build())
+    spec = importlib.util.spec_from_file_location("emulated_core", build(SANITIZED))
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
