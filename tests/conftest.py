@@ -35,6 +35,8 @@ def pytest_addoption(parser):
 
 
 def _is_sanitized(item):
+    if "past_2_to_the_31" in item.name:  # an overflow shows in their values, and ASan is slow on gigabytes
+        return False
     tests_kernels = item.nodeid.startswith(("tests/ops/", "tests/emulator/"))
     return tests_kernels and backends.of_case(item) in ("cpu-wide", "emulated-random")
 

@@ -13,6 +13,12 @@ include(../../csrc/core.cmake)
 roiops_add_module(emulated_core)
 # AVX-512's vector width on whatever instructions there are, so that its lane logic runs on any machine.
 roiops_add_instruction_set(emulated_core wide 64 -Wno-psabi)
+if(SANITIZE)
+  # The vector kernels of pooling inline so much that optimising them costs more time than their tests save.
+  list(FILTER ROIOPS_SIMD_SOURCES INCLUDE REGEX "/pooling/simd/")
+  set_source_files_properties(${ROIOPS_SIMD_SOURCES} PROPERTIES
+                              COMPILE_OPTIONS "-O0;--param=asan-instrumentation-with-call-threshold=0")
+endif()
 
 set(kernels ${ROIOPS_CUDA_SOURCES} planted_faults.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
