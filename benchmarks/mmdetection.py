@@ -4,8 +4,7 @@ Run it as `make mmcv-benchmark`, where that module is our link. Where mmcv has c
 and the original layers on our kernels too.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from importlib import import_module
 from statistics import median
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 import roiops
 from benchmarks.inputs import detector_boxes, seeded
 from benchmarks.timing import Side, alternate, clock_for, warm_up
-from roiops._adapters.mmcv import stand_in
+from roiops._adapters import MMCV, Patch
 
 _IMAGE, _STRIDES, _SECONDS = (800, 1344), [4, 8, 16, 32], 0.3
 Call = Callable[[], Any]
@@ -62,18 +61,11 @@ _CASES: dict[str, Callable[[], Call]] = {
 }
 
 
-@contextmanager
-def _our_kernels() -> Iterator[None]:
-    with ExitStack() as changes:
-        stand_in.switch_on(import_module("mmcv"), changes)
-        yield
-
-
 def _milliseconds(call: Call) -> dict[str, float]:
     compiled = {"mmcv's kernels": Side(call)} if "nms" in vars(import_module("mmcv._ext")) else {}
     sides = {
         **compiled,
-        "`link-mmcv`": Side(call, _our_kernels),
+        "`link-mmcv`": Side(call, lambda: Patch(MMCV[:2])),
         "`patch_mmcv()`": Side(call, roiops.patch_mmcv),
     }
     expected, *others = (side.result() for side in sides.values())

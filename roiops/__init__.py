@@ -6,8 +6,7 @@ from pkgutil import extend_path
 __path__ = extend_path(__path__, __name__)
 
 from roiops import _onnx, _pickles  # noqa: F401 (`_onnx` registers the ONNX forms)
-from roiops._adapters.mmcv import patch_mmcv
-from roiops._adapters.torchvision import patch_torchvision
+from roiops._adapters import patch, patch_mmcv, patch_torchvision
 from roiops._ops.boxes.anchors import AnchorGenerator, base_anchors, grid_anchors
 from roiops._ops.boxes.box_iou import box_iou
 from roiops._ops.boxes.box_iou_rotated import box_iou_rotated
@@ -35,7 +34,7 @@ __all__ = [
     "AnchorGenerator", "MultiScaleRoIAlign", "PSRoIAlign", "PSRoIPool", "RoIAlign", "RoIAlignRotated",
     "RoIPool", "base_anchors", "batched_nms", "batched_nms_rotated", "box_iou", "box_iou_rotated",
     "decode_boxes", "encode_boxes", "grid_anchors", "match_boxes", "nms", "nms_rotated", "padded_nms",
-    "paste_masks", "patch_mmcv", "patch_torchvision", "propose", "ps_roi_align", "ps_roi_pool",
+    "paste_masks", "patch", "patch_mmcv", "patch_torchvision", "propose", "ps_roi_align", "ps_roi_pool",
     "pyramid_roi_align", "pyramid_roi_align_rotated", "pyramid_roi_pool", "roi_align", "roi_align_rotated",
     "roi_pool", "select_detections", "soft_nms",
 ]  # fmt: skip

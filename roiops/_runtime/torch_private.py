@@ -2,7 +2,7 @@
 
 import contextlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -57,9 +57,19 @@ def is_transformed() -> bool:
     return transforms_active() or getattr(forward_ad, "_current_level", 0) >= 0 or bool(_frame_compiler())
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    everywhere = getattr(torch.nn.modules.module, "_global_forward_hooks", True)
-    return bool(everywhere or getattr(module, "_forward_hooks", True))
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than to call its `forward`."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    return type(module).__call__ is not torch.nn.Module.__call__ or any(
+        getattr(module, f"_{kind}", True) or getattr(torch.nn.modules.module, f"_global_{kind}", True)
+        for kind in kinds
+    )
+
+
+def constant_to_dynamo(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True
+    return function
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,18 +106,30 @@ def legacy_batched(tensor: Tensor, level: int) -> Tensor:
     return torch._add_batch_dim(tensor, 0, level)
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+def is_op(value: Any) -> bool:
+    return isinstance(value, torch._ops.OpOverloadPacket)
+
+
+def argument_names(packet: Any) -> list[str]:
+    return [argument.name for argument in packet.default._schema.arguments]
 
 
 def has_kernel(op: Any, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-def has_python_kernel(op: Any, key: str) -> bool:
-    return f"{op.name().replace('::', '/')}/{key}" in torch.library._impls
+class PythonKernels:
+    """The kernels that have been registered from Python for an op, at any of these dispatch keys."""
+
+    def __init__(self, packet: Any, keys: Sequence[str] = ("CPU", "CUDA")) -> None:
+        self.entries = [f"{str(packet).replace('.', '/')}/{key}" for key in keys]
+
+    @property
+    def exist(self) -> bool:
+        return not torch.library._impls.isdisjoint(self.entries)
 
 
-def forget_kernels(op: Any) -> None:
-    """The Python dispatcher remembers which keys have one."""
-    op._dispatch_cache.clear()
+def hide_python_kernel(packet: Any, key: str) -> None:
+    """Strikes ours from torch's records, so that a user can still register one, and we can tell."""
+    torch.library._impls.difference_update(PythonKernels(packet, [key]).entries)
+    packet.default._dispatch_cache.clear()

@@ -33,7 +33,7 @@ def boxes_on_a_grid(count, field=64, longest=32):
     return torch.cat([corners, corners + torch.randint(1, longest, (count, 2))], dim=1).float()
 
 
-def turned_boxes(count, field=64.0, longest=32.0):
+def rotated_boxes(count, field=64.0, longest=32.0):
     return torch.rand(count, 5) * torch.tensor([field, field, longest, longest, 7]) + torch.tensor(
         [0, 0, 1, 1, -3.5]
     )

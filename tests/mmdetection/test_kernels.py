@@ -1,6 +1,8 @@
 """mmcv's own functions on our kernels, against plain statements of its conventions."""
 
 import math
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from mmcv import ops
 from torch.nn.functional import grid_sample
 from torch.testing import assert_close
 
-from tests.mmdetection.helpers import boxes_on_a_grid, turned_boxes, with_gradients
+from tests.mmdetection.helpers import boxes_on_a_grid, rotated_boxes, with_gradients
 
 
 def greedy(iou, scores, threshold):
@@ -75,7 +77,7 @@ def test_soft_nms_keeps_a_score_equal_to_min_score(device):
 @pytest.mark.parametrize("clockwise", [True, False])
 @pytest.mark.parametrize("mode", ["iou", "iof"])
 def test_box_iou_rotated(device, mode, clockwise):
-    first, second = turned_boxes(20, 20).requires_grad_(), turned_boxes(30, 20)
+    first, second = rotated_boxes(20, 20).requires_grad_(), rotated_boxes(30, 20)
     expected = polygon_iou(first, second, mode, clockwise)
     found = ops.box_iou_rotated(first, second, mode, clockwise=clockwise)
     assert_close(found, expected, atol=1e-4, rtol=0)
@@ -85,7 +87,7 @@ def test_box_iou_rotated(device, mode, clockwise):
 
 
 def test_a_column_of_scores_after_rotated_boxes_is_not_read(device):
-    boxes, scores = turned_boxes(40), torch.rand(40)
+    boxes, scores = rotated_boxes(40), torch.rand(40)
     scored = torch.cat([boxes, scores[:, None]], dim=1)
     assert_close(ops.box_iou_rotated(scored, boxes), ops.box_iou_rotated(boxes, boxes))
     assert_close(ops.nms_rotated(scored, scores, 0.1)[1], ops.nms_rotated(boxes, scores, 0.1)[1])
@@ -94,7 +96,7 @@ def test_a_column_of_scores_after_rotated_boxes_is_not_read(device):
 @pytest.mark.parametrize("clockwise", [True, False])
 @pytest.mark.parametrize("labelled", [False, True])
 def test_nms_rotated_ignores_its_labels(device, labelled, clockwise):
-    boxes, scores = turned_boxes(60), torch.rand(60)
+    boxes, scores = rotated_boxes(60), torch.rand(60)
     _, keep = ops.nms_rotated(boxes, scores, 0.2, torch.arange(60) if labelled else None, clockwise)
     assert keep.tolist() == greedy(polygon_iou(boxes, boxes, clockwise=clockwise), scores, 0.2)
 
@@ -114,7 +116,7 @@ def test_roi_align(device, aligned, ratio):
 @pytest.mark.parametrize("clockwise", [True, False])
 @pytest.mark.parametrize("aligned", [True, False])
 def test_roi_align_rotated(device, aligned, clockwise):
-    features, boxes = torch.randn(1, 3, 32, 32).double(), turned_boxes(20, 32, 24).double()
+    features, boxes = torch.randn(1, 3, 32, 32).double(), rotated_boxes(20, 32, 24).double()
     boxes[:, :2] += 48  # every sample is on the map
     boxes[0, 2:4] = 0.5  # less than a cell
 
@@ -152,7 +154,7 @@ def test_empty_input(device):
     none, features = torch.zeros(0), torch.randn(1, 2, 5, 5)
     for dets, keep in (ops.nms(none.view(0, 4), none, 0.5), ops.soft_nms(none.view(0, 4), none)):
         assert (dets.shape, keep.shape, keep.dtype) == ((0, 5), (0,), torch.int64)
-    assert ops.box_iou_rotated(none.view(0, 5), turned_boxes(3)).shape == (0, 3)
+    assert ops.box_iou_rotated(none.view(0, 5), rotated_boxes(3)).shape == (0, 3)
     for layer, columns in ((ops.RoIAlign(2), 5), (ops.RoIAlignRotated(2, 1.0), 6)):
         out, grad = with_gradients(lambda x: layer(x, none.view(0, columns)), features)  # noqa: B023
         assert out.shape == (0, 2, 2, 2) and not grad.any()
@@ -178,7 +180,7 @@ def test_the_report_on_the_environment_names_us():
 
 
 def test_differentiable_iou_and_its_gradient(device):
-    first, second = turned_boxes(60, 25).double(), turned_boxes(60, 25).double()
+    first, second = rotated_boxes(60, 25).double(), rotated_boxes(60, 25).double()
     expected = polygon_iou(first, second).diagonal()
     assert (expected == 0).any() and (expected > 0.2).any()
     assert_close(ops.diff_iou_rotated_2d(first.view(2, 30, 5), second.view(2, 30, 5)).flatten(), expected)
@@ -189,9 +191,45 @@ def test_differentiable_iou_and_its_gradient(device):
 @pytest.mark.parametrize("turn", [0, 1e-7, 1e-6, 1e-4, math.pi])
 def test_differentiable_iou_of_boxes_that_coincide(device, turn):
     """Rounding gives some of these overlaps more than eight vertices."""
-    boxes = turned_boxes(500, 1) + torch.tensor([0, 0, 8, 8, 0])
+    boxes = rotated_boxes(500, 1) + torch.tensor([0, 0, 8, 8, 0])
     found = ops.diff_iou_rotated_2d(boxes[None], boxes[None] + torch.tensor([0, 0, 0, 0, turn]))
     assert_close(found, torch.ones(1, 500), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_differentiable_iou_of_equal_boxes_is_one(device, dtype):
+    """mmcv's Python gives 0.33 for the first, and overflows in float16."""
+    boxes = torch.cat([torch.tensor([[300, 200, 40, 20, 1.0]]), rotated_boxes(300, 800, 400)])[None].to(dtype)
+    solids = torch.cat(
+        [boxes[..., :2], boxes[..., :1], boxes[..., 2:4], boxes[..., 2:3], boxes[..., 4:]], dim=2
+    )
+    for iou in (ops.diff_iou_rotated_2d(boxes, boxes), ops.diff_iou_rotated_3d(solids, solids)):
+        assert_close(iou, torch.ones(1, 301, dtype=dtype), atol=1e-4, rtol=0)
+
+
+def test_differentiable_iou_is_mmcvs_own_in_general_position(device, monkeypatch):
+    def both():
+        flat = with_gradients(ops.diff_iou_rotated_2d, *solids[..., [0, 1, 3, 4, 6]])
+        return flat, with_gradients(ops.diff_iou_rotated_3d, *solids)
+
+    solids = torch.rand(2, 3, 20, 7).double() * 4 + 1
+    solids[0, 0, :, 3:5] *= -1
+    ours, module = both(), sys.modules["mmcv.ops.diff_iou_rotated"]
+    monkeypatch.setattr(module, "box2corners", corners := mock.Mock(wraps=module.box2corners))
+    assert_close(ours, both())
+    assert corners.called
+
+
+def test_two_negative_sides_make_a_box_and_one_does_not(device):
+    boxes = torch.tensor([[0, 0, -4, -2, 0.3], [0, 0, 4, 2, 0.3], [0, 0, 4, -2, 0.3], [0, 0, -4, 2, 0.3]])
+    assert_close(ops.box_iou_rotated(boxes, boxes[:2]), torch.tensor([[1.0, 1], [1, 1], [0, 0], [0, 0]]))
+    assert ops.nms_rotated(boxes, torch.tensor([0.5, 0.9, 0.7, 0.6]), 0.5)[1].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("function", [ops.nms, ops.soft_nms])
+def test_scores_in_a_column(device, function):
+    boxes, scores = boxes_on_a_grid(30), torch.rand(30)
+    assert_close(function(boxes, scores[:, None], 0.3), function(boxes, scores, 0.3))
 
 
 def test_sorted_vertices_close_the_ring_and_are_padded_with_an_absent_crossing(device):

@@ -3,11 +3,10 @@
 import copy
 import itertools
 import pickle
-from unittest import mock
 
 import pytest
 import torch
-from mmcv import _ext, ops
+from mmcv import ops
 from mmcv.ops import batched_nms
 from mmdet.models.roi_heads import SingleRoIExtractor
 from mmdet.models.task_modules import MaxIoUAssigner
@@ -17,24 +16,17 @@ from mmengine.structures import InstanceData
 from torch.testing import assert_close
 
 import roiops
-from roiops._adapters.mmcv import ext
-from tests.mmdetection.helpers import boxes_on_a_grid, needs_mmrotate, turned_boxes, with_gradients
+from roiops._adapters import MMCV
+from tests.mmdetection.helpers import boxes_on_a_grid, needs_mmrotate, rotated_boxes, with_gradients
+from tests.patch.replacing import outcomes
 
 
 def compare(call, fused, **tolerances):
-    """`fused` says whether the patched call does without `mmcv._ext` and the matrix of IoUs."""
+    """`fused` says whether the patch's layers serve the call, or pass it on."""
     expected = call()
-    spies = {name: mock.Mock(wraps=function) for name, function in ext.KERNELS.items()}
-    from mmdet.models.task_modules.assigners import iou2d_calculator as calculators
-
-    with (
-        roiops.patch_mmcv(),
-        mock.patch.dict(vars(_ext), spies),
-        mock.patch.object(calculators, "bbox_overlaps", wraps=calculators.bbox_overlaps) as overlaps,
-    ):
+    with roiops.patch_mmcv(), outcomes(MMCV[2:]) as layers:
         found = call()
-    matrices = [each for each in overlaps.call_args_list if each.args[2] == "iou"]
-    assert fused != bool(matrices or any(spy.called for spy in spies.values()))
+    assert (bool(layers.served), bool(layers.passed)) == (fused, not fused)
     assert_close(found, expected, **tolerances)
     return found
 
@@ -49,7 +41,7 @@ def extractor(rotated=False, strides=(4, 8, 16, 32), finest_scale=56, kind=Singl
 def pooled(module, rotated=False, count=60, levels=None, dtype=torch.float32, **options):
     features = [torch.randn(2, 3, 256 // s, 320 // s).to(dtype) for s in module.featmap_strides[:levels]]
     if rotated:
-        boxes = turned_boxes(count, 256, 600)
+        boxes = rotated_boxes(count, 256, 600)
     else:
         boxes = boxes_on_a_grid(count, 200, 600)
         sides = torch.tensor([[111.0], [112], [224], [448]])[:count]  # on the levels' boundaries
@@ -67,15 +59,28 @@ def pooled(module, rotated=False, count=60, levels=None, dtype=torch.float32, **
         (True, {"strides": [16]}, {}),
         (True, {}, {"levels": 2}),
         (True, {}, {"dtype": torch.float64}),
-        (False, {"strides": [4, 16, 32]}, {}),
-        (False, {}, {"roi_scale_factor": 1.3}),
-        (False, {}, {"dtype": torch.float16}),
-        (False, {}, {"dtype": torch.bfloat16}),
+        (True, {"strides": [4, 16, 32]}, {}),
+        (True, {}, {"roi_scale_factor": 1.3}),
+        (True, {"strides": [16]}, {"roi_scale_factor": 1.3}),
+        (True, {}, {"dtype": torch.float16}),
+        (True, {}, {"dtype": torch.bfloat16}),
+        (False, {"use_torchvision": True}, {}),
     ],
     ids=str,
 )
 def test_single_roi_extractor(device, fused, settings, options):
     compare(pooled(extractor(**settings), **options), fused)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_extractor_under_autocast_and_with_inverted_rois(device, dtype):
+    """In float16 the area of a large RoI overflows, and it goes to the coarsest level."""
+    module, maps = extractor(), [torch.randn(1, 3, 256 // s, 320 // s).to(dtype) for s in (4, 8, 16, 32)]
+    rois = torch.tensor(
+        [[0, 0, 0, 300, 250], [0, 90, 20, 40, 80], [0, 1, 1, 112.9, 112.9], [0, 90, 80, 40, 20]]
+    )
+    with torch.autocast(device, dtype):
+        assert not compare(lambda: module(maps, rois), fused=True)[1].any()
 
 
 @needs_mmrotate
@@ -115,9 +120,10 @@ def test_a_users_changes_to_an_extractor_keep_their_effect():
     hooked, uneven = extractor(), extractor()
     hooked.roi_layers[1].register_forward_hook(lambda module, inputs, out: -out)
     uneven.roi_layers[2].sampling_ratio = 1
-    for module in (extractor(kind=Coarsest), extractor(type=Shifted), hooked, uneven):
+    for module in (extractor(type=Shifted), hooked, uneven):
         compare(pooled(module), fused=False)
-    compare(pooled(extractor(kind=Doubled)), fused=True)
+    for kind in (Coarsest, Doubled):
+        compare(pooled(extractor(kind=kind)), fused=True)
     with roiops.patch_mmcv(), pytest.raises(NotImplementedError, match="max"):
         pooled(extractor(pool_mode="max"))()
 
@@ -144,7 +150,7 @@ NMS_SETTINGS = [
 
 
 def detections(rotated=False):
-    boxes = turned_boxes(300) + torch.tensor([32, 32, 0, 0, 0]) if rotated else boxes_on_a_grid(300, 24, 16)
+    boxes = rotated_boxes(300) + torch.tensor([32, 32, 0, 0, 0]) if rotated else boxes_on_a_grid(300, 24, 16)
     return boxes, 0.1 + torch.rand(300), torch.randint(4, (300,))
 
 

@@ -14,7 +14,6 @@ import torch
 from mmcv.ops import batched_nms, nms
 
 import roiops
-from roiops._adapters.mmcv import layers
 from tests.mmdetection.helpers import python
 
 BOXES, SCORES = torch.tensor([[0.0, 0, 9, 9], [0, 0, 9, 8], [20, 20, 29, 29]]), torch.tensor([1.0, 3, 2])
@@ -35,7 +34,7 @@ except ModuleNotFoundError as error:
     assert error.name == "mmcv._ext"
 else:
     raise AssertionError("it is linked")
-patch = roiops.patch_mmcv()
+patch = roiops.patch()
 assert "mmrotate" not in sys.modules and importlib.util.find_spec("mmcv._ext").loader
 from mmdet.models import SingleRoIExtractor
 layer = SingleRoIExtractor({"type": "RoIAlign", "output_size": 1}, 1, [4, 8])
@@ -68,15 +67,14 @@ print(batched_nms(boxes, scores, scores, {"iou_threshold": 0.5})[1].tolist())
 
 def test_compiled_ops_keep_all_that_we_have_no_kernel_for():
     compiled = ModuleType("mmcv._ext")
-    theirs = {
-        name: mock.Mock() for name in ("nms", "roi_align_forward", "deform_conv_forward", "carafe_forward")
-    }
+    theirs = dict.fromkeys(
+        ("nms", "roi_align_forward", "deform_conv_forward"), "theirs".format
+    )  # it is compiled
     vars(compiled).update(theirs)
     with mock.patch.dict(sys.modules, {"mmcv._ext": compiled}), roiops.patch_mmcv():
         assert compiled.nms(BOXES, SCORES, iou_threshold=0.5, offset=0).tolist() == [1, 2]
-        assert compiled.nms(BOXES.to("meta"), SCORES.to("meta"), 0.5, 0) is theirs["nms"].return_value
-        compiled.roi_align_forward(*[BOXES] * 5, 2, 2, 1.0, 0, pool_mode=0, aligned=True)
-        theirs["roi_align_forward"].assert_called_once()
+        assert compiled.nms(BOXES.to("meta"), SCORES.to("meta"), 0.5, 0) == "theirs"
+        assert compiled.roi_align_forward(*[BOXES] * 5, 2, 2, 1.0, 0, pool_mode=0, aligned=True) == "theirs"
         assert compiled.deform_conv_forward is theirs["deform_conv_forward"]
     assert all(getattr(compiled, name) is function for name, function in theirs.items())
 
@@ -86,7 +84,7 @@ def test_undo_restores_everything_and_a_second_call_is_harmless():
     from mmdet.models.task_modules import MaxIoUAssigner
 
     def state():
-        return batched_nms.__code__, MaxIoUAssigner.assign, SingleRoIExtractor.forward, list(sys.meta_path)
+        return [each.__code__ for each in (batched_nms, MaxIoUAssigner.assign, SingleRoIExtractor.forward)]
 
     before, patch = state(), roiops.patch_mmcv()
     during = state()
@@ -96,15 +94,6 @@ def test_undo_restores_everything_and_a_second_call_is_harmless():
     assert state() == during and all(old != new for old, new in zip(before, during, strict=True))
     patch.undo()
     assert state() == before
-
-
-def test_a_layer_that_is_built_differently_is_left_alone_with_a_warning(monkeypatch):
-    from mmdet.models.task_modules import MaxIoUAssigner
-
-    monkeypatch.setattr(MaxIoUAssigner, "assign", older := lambda self, bboxes, gt_bboxes: None)
-    with pytest.warns(UserWarning, match="MaxIoUAssigner as it is"), roiops.patch_mmcv():
-        assert MaxIoUAssigner.assign is older
-        assert batched_nms.__code__.co_filename == layers.__file__
 
 
 def test_the_link_reaches_a_spawned_process():

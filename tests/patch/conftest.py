@@ -1,10 +1,11 @@
 import pytest
 
-from roiops._adapters.torchvision import TorchvisionPatch
+from roiops._adapters import EVERY, Patch
 
 
 @pytest.fixture(autouse=True)
 def unpatched_afterwards():
     yield
-    if TorchvisionPatch._owner:
-        TorchvisionPatch._owner.undo()
+    for adapter in EVERY:
+        if isinstance(adapter.owner, Patch):
+            adapter.owner.undo()

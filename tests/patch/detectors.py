@@ -10,11 +10,21 @@ from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn, 
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 
 from roiops import patch_torchvision
+from roiops._adapters import TORCHVISION_DETECTORS
 from tests.patch.helpers import assert_near
+from tests.patch.replacing import outcomes
 
 RCNNS = ["Faster", "MobileNet", "Mask", "Keypoint"]
 KINDS = [*RCNNS, "RetinaNet", "RetinaNet v2", "FCOS", "SSD", "SSDlite"]
 CLASSES = 4
+
+
+class Position(nn.Module):
+    """Tells the cells of a batch's padding apart. Their scores would tie, and a top-k cut may take either."""
+
+    def forward(self, x):
+        cells = torch.arange(x.shape[2] * x.shape[3], device=x.device).view(x.shape[2], x.shape[3])
+        return x + (0.3 * cells.sin()).to(x.dtype)
 
 
 class Pyramid(nn.Module):
@@ -22,12 +32,13 @@ class Pyramid(nn.Module):
 
     def __init__(self, steps):
         super().__init__()
+        self.position = Position()
         self.stages = nn.ModuleList(nn.Conv2d(4 if i else 3, 4, step, step) for i, step in enumerate(steps))
 
     def forward(self, x):
         maps = OrderedDict()
         for index, stage in enumerate(self.stages):
-            maps[str(index)] = x = torch.tanh(stage(x))
+            maps[str(index)] = x = torch.tanh(self.position(stage(x)))
         return maps
 
 
@@ -95,7 +106,7 @@ def build(kind, device="cpu"):
         for name, child in module.named_children():
             if isinstance(child, (nn.ReLU, nn.ReLU6)):  # it makes ties, and rounding would switch a gradient
                 setattr(module, name, nn.Tanh())
-        if isinstance(module, (nn.Conv2d, nn.Linear)):  # stock heads start so near 0 that scores are alike
+        if isinstance(module, (nn.Conv2d, nn.Linear)):  # usual heads start so near 0 that scores are alike
             nn.init.normal_(module.weight, std=module.weight[0].numel() ** -0.5)
             if module.bias is not None:
                 nn.init.normal_(module.bias, std=0.1)
@@ -147,9 +158,21 @@ def assert_same(ours, theirs, tolerance=1e-4):
             raise AssertionError(f"{name}: {error}") from None
 
 
-def compare(call, tolerance=1e-4):
-    """Requires the same named tensors with the patch as without, and returns them."""
+def both(model, kind):
+    images, targets = batch(kind)
+    return detect(model, images) | train(model, images, targets)
+
+
+def compare(call, tolerance=1e-4, passes_on=False):
+    """Requires the same named tensors with the patch as without, and returns them.
+
+    Args:
+        passes_on: whether any of the detectors' replacements passes a call on. None allows either.
+    """
     expected = call()
-    with patch_torchvision():
+    with patch_torchvision(), outcomes([TORCHVISION_DETECTORS]) as found:
         assert_same(call(), expected, tolerance)
+    assert found.served or passes_on is not False
+    passed = found.passed - {"SSD.forward"}  # which only trains
+    assert passes_on is None or bool(passed) == passes_on, passed
     return expected

@@ -1,90 +1,22 @@
-"""What a user or another torchvision has changed in a detector keeps its own behaviour under the patch."""
+"""A user's own parts of a detector keep their behaviour under the patch, and so do recorded graphs."""
 
 import copy
-import functools
 import inspect
 import io
 import sys
-import warnings
-from unittest import mock
 
 import pytest
 import torch
-from torchvision.models.detection import _utils, roi_heads, rpn
+from torchvision.models.detection import _utils, rpn
 from torchvision.ops import boxes as box_ops
 
 from roiops import patch_torchvision
-from roiops._adapters.torchvision import detection
-from roiops._adapters.torchvision.detection import stock
-from roiops._adapters.torchvision.detection.digests import DIGESTS
-from tests.patch.detectors import KINDS, assert_same, batch, build, compare, detect, train
+from roiops._adapters import TORCHVISION_DETECTORS
+from tests.patch.detectors import KINDS, assert_same, batch, both, build, compare, detect, train
 from tests.patch.helpers import libraries, profiled
+from tests.patch.replacing import rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|always returns a)")
-NAMES = [name for names in DIGESTS.values() for name in names]
-
-
-def both(model, kind):
-    images, targets = batch(kind)
-    return detect(model, images) | train(model, images, targets)
-
-
-def test_every_digest_is_of_this_torchvision():
-    assert {
-        name: stock.digest(stock.find(name)) for name in NAMES if not stock.matches(stock.find(name), name)
-    } == {}
-
-
-@functools.cache
-def functions_run_by(kind):
-    """Each function of torchvision's detection code that an unpatched model calls, as `(owner, name)`."""
-    ran, model = set(), build(kind)
-    both(model, kind)
-    sys.setprofile(lambda frame, event, _: ran.add(frame.f_code) if event == "call" else None)
-    try:
-        both(model, kind)
-    finally:
-        sys.setprofile(None)
-    modules = [
-        module for name, module in sys.modules.items() if name.startswith("torchvision.models.detection.")
-    ]
-    classes = [each for module in modules for each in vars(module).values() if inspect.isclass(each)]
-    return {
-        (owner, name)
-        for owner in [*modules, box_ops, *(each for each in classes if "torchvision" in each.__module__)]
-        for name, each in vars(owner).items()
-        if inspect.isfunction(each) and inspect.unwrap(each).__code__ in ran
-        if "torchvision" in each.__module__ and name != "__init__"
-    }
-
-
-def is_called(owner, name, kind):
-    """Whether a wrapper is, that takes the function's place before the model is built."""
-    original, calls = getattr(owner, name), []
-
-    @functools.wraps(original)
-    def wrapper(*arguments, **options):
-        calls.append(name)
-        return original(*arguments, **options)
-
-    with mock.patch.object(owner, name, wrapper):
-        both(build(kind), kind)
-    return bool(calls)
-
-
-@pytest.mark.parametrize("kind", ["Mask", "Keypoint", "RetinaNet v2", "FCOS", "SSD"])
-def test_every_function_that_a_user_replaces_is_called(kind):
-    """The functions come from watching torchvision run, so one that the patch skips unawares is caught."""
-    functions = functions_run_by(kind) - (functions_run_by("Mask") if kind == "Keypoint" else set())
-    inside_the_ops = ("_batched_nms", "_upcast", "_assert_has_ops", "_log_api")
-    assert len(functions) > 3
-    with patch_torchvision():
-        missed = [
-            each
-            for each in functions
-            if not each[1].startswith(inside_the_ops) and not is_called(*each, kind)
-        ]
-    assert [each for each in missed if is_called(*each, kind)] == []  # torchvision does not use every alias
 
 
 def halved(function):
@@ -127,6 +59,7 @@ CHANGES = {
     "hook": ("Faster", lambda m: m.rpn.anchor_generator.register_forward_hook(shift_second_image)),
     "dense hook": ("FCOS", lambda m: m.anchor_generator.register_forward_hook(shift_second_image)),
 }
+STILL_SERVED = {"rpn weights", "linear coder", "ignored RoIs", "sampler", "hook", "dense hook"}
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -139,24 +72,9 @@ def test_a_changed_part(change, device_backend):
     model = build(kind, device_backend.device)
     usual = run()
     apply(model)
-    changed = compare(run)
+    changed = compare(run, passes_on=None if change == "plain matcher" else change not in STILL_SERVED)
     with pytest.raises(AssertionError):
         assert_same(changed, usual)
-
-
-def test_a_method_replaced_before_patching_and_changed_defaults(monkeypatch):
-    original = roi_heads.RoIHeads.postprocess_detections
-
-    def best_two(self, logits, deltas, proposals, sizes):
-        return [[each[:2] for each in lists] for lists in original(self, logits, deltas, proposals, sizes)]
-
-    monkeypatch.setattr(roi_heads.RoIHeads, "postprocess_detections", best_two)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert len(compare(lambda: both(build("Faster"), "Faster"))["scores 0"]) == 2
-    monkeypatch.setattr(stock.find("sigmoid_focal_loss"), "__defaults__", (0.5, 1, "none"))
-    with pytest.warns(UserWarning, match="sigmoid_focal_loss"):
-        compare(lambda: both(build("FCOS"), "FCOS"))
 
 
 @pytest.mark.parametrize("kind", ["Mask", "RetinaNet", "FCOS", "SSD"])
@@ -181,20 +99,8 @@ def test_hooks_on_every_module_see_the_same_values(kind):
     assert len(compare(watch)) > 100
 
 
-def test_code_that_torchvision_has_changed_runs_as_it_is(monkeypatch, tmp_path):
-    source = inspect.getsource(box_ops.remove_small_boxes).replace("ws >= min_size", "ws >= min_size + 20")
-    (path := tmp_path / "boxes.py").write_text(source)
-    newer = {}
-    exec(compile(source, path, "exec"), vars(box_ops), newer)
-    model, (images, _) = build("Faster"), batch("Faster")
-    monkeypatch.setattr(box_ops, "remove_small_boxes", newer["remove_small_boxes"])
-    with pytest.warns(UserWarning, match="does not know this torchvision's code for remove_small_boxes"):
-        boxes = compare(lambda: detect(model, images))["boxes 0"]
-    assert (boxes[:, 2] - boxes[:, 0]).min() > 15
-
-
 def test_undoing_restores_every_function():
-    functions = [stock.find(name) for name in detection.REPLACEMENTS]
+    functions = [row.find(sys.modules[row.module]) for row in rows([TORCHVISION_DETECTORS])]
     before = [(each.__code__, inspect.getsource(each)) for each in functions]
     with patch_torchvision():
         for each, (code, source) in zip(functions, before, strict=True):
@@ -258,4 +164,4 @@ def test_forward_mode_derivatives():
         return {0: torch.func.jvp(lambda x: coder.decode_single(x, boxes), (boxes / 50,), (boxes,))[1]}
 
     coder, boxes = _utils.BoxCoder((1, 1, 1, 1)), batch(KINDS[0])[1][0]["boxes"]
-    compare(derivative)
+    compare(derivative, passes_on=True)

@@ -1,15 +1,19 @@
 """Patched detectors give torchvision's detections, losses and gradients."""
 
+import math
+
 import pytest
 import torch
 from torchvision import tv_tensors
 from torchvision.models.detection import roi_heads
 from torchvision.models.detection.image_list import ImageList
 
+import roiops
 from roiops import patch_torchvision
 from roiops._adapters.torchvision.detection import matching
 from tests.patch.detectors import KINDS, assert_same, batch, build, compare, detect, train
 from tests.patch.helpers import libraries, profiled, random_boxes
+from tests.patch.replacing import outcomes
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_family = pytest.mark.parametrize("kind", ["Mask", "RetinaNet", "FCOS", "SSD"])
@@ -31,7 +35,7 @@ def test_detections(kind, device_backend):
 def test_losses_gradients_and_random_draws(kind, device_backend):
     model, data = build(kind, device_backend.device), batch(kind, 3, device_backend.device, (3, 0, 5))
     if device_backend.kind == "cuda" and kind.startswith("SSD"):
-        data = batch(kind, 3, device_backend.device, (1, 0, 1))  # there, rival claims to an anchor race
+        data = batch(kind, 3, device_backend.device, (1, 0, 1))  # there, competing claims to an anchor race
     assert all(value.isfinite().all() for value in compare(lambda: train(model, *data)).values())
 
 
@@ -45,7 +49,7 @@ def test_images_of_one_size(kind, count):
 @every_kind
 def test_a_batch_with_no_objects(kind):
     model, data = build(kind), batch(kind, objects=[0])
-    compare(lambda: train(model, *data))
+    compare(lambda: train(model, *data), passes_on=kind in ("FCOS", "SSD", "SSDlite"))
 
 
 @pytest.mark.parametrize("kind", ["Faster", "RetinaNet", "FCOS", "SSD"])
@@ -88,24 +92,43 @@ def test_bad_targets_raise_as_in_torchvision(kind):
 
 @every_family
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "passes_on"),
     [
-        {"score_thresh": 1.0},
-        {"score_thresh": -1, "topk_candidates": 3, "detections_per_img": 10**12},
-        {"score_thresh": 0.4, "nms_thresh": 0.1, "topk_candidates": 10**12},
-        {"detections_per_img": -2},
-        {"detections_per_img": 0},
-        {"nms_thresh": -1.0},
-        {"score_thresh": torch.tensor(0.35)},
+        ({"score_thresh": 1.0}, False),
+        ({"score_thresh": -1, "topk_candidates": 3, "detections_per_img": 10**12}, False),
+        ({"score_thresh": 0.4, "nms_thresh": 0.1, "topk_candidates": 10**12}, False),
+        ({"detections_per_img": -2}, True),
+        ({"detections_per_img": 0}, True),
+        ({"nms_thresh": -1.0}, True),
+        ({"score_thresh": torch.tensor(0.35)}, True),
     ],
     ids=str,
 )
-def test_settings_of_the_last_stage(kind, settings):
+def test_settings_of_the_last_stage(kind, settings, passes_on):
     model, (images, _) = build(kind), batch(kind)
     vars(last_stage(model)).update(settings)
     if kind == "Mask":
         model.rpn._post_nms_top_n["testing"] = 9
-    compare(lambda: detect(model, images))
+    compare(lambda: detect(model, images), passes_on=passes_on)
+
+
+@pytest.mark.parametrize("kind", ["Faster", "RetinaNet", "SSD"])
+def test_nms_in_a_detector_at_an_iou_that_equals_the_threshold(kind):
+    """The IoU of two detections is a float32, and the threshold is the double just below it."""
+
+    def found():
+        return {key: value for key, value in detect(model, images).items() if key.endswith("0")}
+
+    model, images = build(kind).eval(), batch(kind)[0][:1]
+    model.transform.postprocess = lambda result, *_: result
+    last_stage(model).nms_thresh = 1.0
+    with patch_torchvision():
+        boxes, labels = found()["boxes 0"], found()["labels 0"]
+        iou = (roiops.box_iou(boxes, boxes) * (labels[:, None] == labels)).triu(1)
+        last_stage(model).nms_thresh = math.nextafter(iou.max().item(), 0)
+        assert not torch.equal(found()["boxes 0"], boxes)
+        last_stage(model).nms_thresh = iou.max().item()
+        assert torch.equal(found()["boxes 0"], boxes)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +143,7 @@ def test_settings_of_the_rpn(settings, device_backend):
     model, (images, _) = build("Mask", device_backend.device), batch("Mask", 2, device_backend.device)
     usual = len(proposals()[0])
     vars(model.rpn).update(settings)
-    assert len(compare(proposals)[0]) < usual
+    assert len(compare(proposals, passes_on=settings == {"score_thresh": 2})[0]) < usual
     with patch_torchvision(), profiled() as ran:
         detect(model, images)
     assert ("roiops::propose" in ran) == (device_backend.kind != "cpu")
@@ -152,7 +175,7 @@ def test_nan_scores_take_no_place(kind):
 
     model, (images, _) = build(kind), batch(kind)
     model.head.register_forward_hook(spoil)
-    assert len(compare(lambda: detect(model, images))["scores 0"]) >= 10
+    assert len(compare(lambda: detect(model, images), passes_on=kind != "SSD")["scores 0"]) >= 10
 
 
 @every_kind
@@ -203,7 +226,7 @@ def test_double_precision(kind):
     model, (images, targets) = build(kind).double(), batch(kind)
     images = [image.double() for image in images]
     compare(lambda: detect(model, images), 1e-10)
-    compare(lambda: train(model, images, targets), 1e-5)  # float32 targets
+    compare(lambda: train(model, images, targets), 1e-5, passes_on=None)  # float32 targets
     for target in targets:
         target["boxes"] = target["boxes"].double()
     compare(lambda: train(model, images, targets), 1e-10)
@@ -225,12 +248,11 @@ def test_half_precision(kind, how, device_backend):
     model, (images, targets) = build(kind, device), batch(kind, 2, device)
     if not automatic:
         model, images = model.half(), [image.half() for image in images]
-    with pytest.MonkeyPatch.context() as patch:  # torchvision's own ops lack some of these dtypes
-        patch.setattr("roiops._adapters.torchvision.detection.switch_on", lambda _: None)
-        with patch_torchvision():
-            kinds, found, losses = run()
-    with patch_torchvision():
+    with patch_torchvision(detectors=False):  # torchvision's own ops lack some of these dtypes
+        kinds, found, losses = run()
+    with patch_torchvision(), outcomes() as rows:
         our_kinds, our_found, our_losses = run()
+    assert any(name.endswith("postprocess_detections") for name in rows.served)
     assert our_kinds == kinds
     assert_same({0: our_found["scores 0"][:8]} | our_losses, {0: found["scores 0"][:8]} | losses, 0.02)
 
@@ -263,7 +285,7 @@ def test_the_transform_gives_the_same_bits(kind, same_size, settings):
 
     transform, (images, targets) = build(kind).transform, batch(kind, 3, same_size=same_size)
     vars(transform).update(settings)
-    compare(run, 0)
+    compare(run, 0, passes_on="image_std" in settings)
     assert_same(targets[0], batch(kind, 3, same_size=same_size)[1][0], 0)
 
 
@@ -290,8 +312,8 @@ def test_the_tensors_of_transforms_v2_and_grey_images():
             target["boxes"].long(), format="XYXY", canvas_size=image.shape[1:]
         )
         target["masks"], target["name"] = tv_tensors.Mask(target["masks"]), "a"
-    compare(lambda: train(model, [tv_tensors.Image(image) for image in images], targets))
-    compare(lambda: detect(model, [images[0][:1], images[1]]))
+    compare(lambda: train(model, [tv_tensors.Image(image) for image in images], targets), passes_on=True)
+    compare(lambda: detect(model, [images[0][:1], images[1]]), passes_on=True)
 
 
 @every_family

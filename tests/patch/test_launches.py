@@ -1,7 +1,5 @@
 """How many ops and waits for the device a patched detector makes outside its network."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch import nn
@@ -9,7 +7,6 @@ from torchvision.ops import nms
 
 from benchmarks.launches import count
 from roiops import patch_torchvision
-from roiops._adapters.torchvision import detection
 from tests.patch.detectors import KINDS, RCNNS, batch, build, detect
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -65,7 +62,7 @@ def test_each_further_image_adds_only_its_resizing_padding_and_masks(kind, same_
 @every_kind
 def test_training_takes_half_of_what_the_ops_alone_leave(kind):
     model, data = build(kind).train(), batch(kind)
-    with mock.patch.object(detection, "switch_on"), patch_torchvision():
+    with patch_torchvision(detectors=False):
         before = warm_count(model, lambda: model(*data))
     with patch_torchvision():
         after = count(model, lambda: model(*data))

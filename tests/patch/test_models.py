@@ -13,6 +13,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
 from roiops import patch_torchvision
+from tests.patch.detectors import Position
 from tests.patch.helpers import assert_near, libraries, profiled, random_boxes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|always returns a)")
@@ -21,7 +22,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|always returns a)")
 def build(kind, device="cpu"):
     torch.manual_seed(0)
     stages = [nn.Conv2d(3, 8, 4, 4), *(nn.Conv2d(8, 8, 2, 2) for _ in range(3))]
-    body = nn.Sequential(*(nn.Sequential(stage, nn.GroupNorm(2, 8), nn.Tanh()) for stage in stages))
+    body = nn.Sequential(
+        *(nn.Sequential(stage, Position(), nn.GroupNorm(2, 8), nn.Tanh()) for stage in stages)
+    )
     backbone = BackboneWithFPN(body, {name: name for name in "0123"}, [8] * 4, 8)
     anchors = AnchorGenerator([(size,) for size in (24, 48, 96, 160, 256)], [(0.5, 1.0, 2.0)] * 5)
     common = {"min_size": 256, "max_size": 288}
@@ -29,6 +32,7 @@ def build(kind, device="cpu"):
         model = detection.RetinaNet(
             backbone, 3, anchor_generator=anchors, score_thresh=0.0, topk_candidates=30, **common
         )
+        model.head.classification_head.conv = nn.Identity()  # its ReLUs would give whole regions one score
     else:
         if kind == "MaskRCNN":
             common["mask_head"] = nn.Conv2d(8, 8, 1)
@@ -44,7 +48,7 @@ def build(kind, device="cpu"):
             box_detections_per_img=8,
             **common,
         )
-    for module in model.modules():  # the stock heads start so near 0 that all scores would be alike
+    for module in model.modules():  # the usual heads start so near 0 that all scores would be alike
         if isinstance(module, nn.Conv2d) and module.weight.std() < 0.02:
             nn.init.normal_(module.weight, std=0.06)
     return model.to(device)

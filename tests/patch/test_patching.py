@@ -9,12 +9,13 @@ from unittest import mock
 
 import pytest
 import torch
-import torchvision
-from torchvision.ops import batched_nms, nms, poolers, roi_align
+from torchvision.models.detection._utils import BoxCoder
+from torchvision.ops import batched_nms, nms, roi_align
 
-from roiops import patch_torchvision
-from roiops._adapters.torchvision import functions
+from roiops import patch, patch_torchvision
+from roiops._adapters import TORCHVISION_DETECTORS
 from tests.patch.helpers import libraries, profiled, random_boxes
+from tests.patch.replacing import outcomes
 
 
 def is_patched():
@@ -73,31 +74,59 @@ assert torch.ops.torchvision.nms(torch.ones(2, 4), torch.tensor([torch.nan, 1]),
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "value", "cause"),
-    [
-        (torchvision, "__version__", "0.9.1+cu111", "too old"),
-        (poolers, "_multiscale_roi_align", lambda x, boxes: x, "_multiscale_roi_align is not"),
-        (poolers, "LevelMapper", None, "lacks"),
-        (poolers.MultiScaleRoIAlign, "forward", lambda self: None, "does not call"),
-        (
-            torch.ops.torchvision,
-            "roi_pool",
-            torch.ops.torchvision.ps_roi_align,
-            "no op torchvision::roi_pool",
-        ),
-    ],
-)
-def test_an_unknown_torchvision_is_refused_whole(owner, name, value, cause, monkeypatch):
-    monkeypatch.setattr(owner, name, value)
-    with pytest.raises(RuntimeError, match=f"cannot patch torchvision 0.*{cause}"):
-        patch_torchvision()
-    assert not is_patched()
+def test_patch_imports_no_library_and_reaches_those_imported_later():
+    script = """
+import sys, torch, roiops
+modules, finders = set(sys.modules), list(sys.meta_path)
+patch = roiops.patch()
+assert {name.partition(".")[0] for name in set(sys.modules) - modules} <= {"roiops"}
+from torchvision.models.detection._utils import BoxCoder
+from torchvision.ops import nms
+def ops_run():
+    boxes = torch.tensor([[0.0, 0, 9, 9]])
+    with torch.autograd.profiler.profile() as profile:
+        nms(boxes, boxes[:, 0], 0.5), BoxCoder((1, 1, 1, 1)).decode_single(boxes, boxes)
+    return {event.name for event in profile.function_events if event.name.startswith("roiops")}
+assert ops_run() == {"roiops::nms", "roiops::decode_boxes"}
+import importlib, torchvision.ops.boxes
+nms = importlib.reload(torchvision.ops.boxes).nms
+assert "DETOURS" in nms.__code__.co_names
+patch.undo()
+assert ops_run() == set() and not [each for each in sys.meta_path if "roiops" in str(each)]
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_each_handle_undoes_only_what_it_turned_on():
+    def rows_that_serve():
+        with outcomes() as found:
+            BoxCoder((1, 1, 1, 1)).decode_single(boxes := random_boxes(2), boxes)
+            nms(boxes, torch.rand(2), 0.5)
+        return found.served
+
+    ops_alone = patch_torchvision(detectors=False)
+    assert rows_that_serve() == {"nms"}
+    with patch():
+        assert rows_that_serve() == {"nms", "BoxCoder.decode_single"}
+    everything = patch()
+    everything.undo()
+    assert rows_that_serve() == {"nms"}
+    ops_alone.undo()
+    assert rows_that_serve() == set()
+
+
+def test_an_op_with_another_schema_is_left_alone(monkeypatch):
+    theirs = torch.ops.torchvision.roi_pool
+    monkeypatch.setattr(torch.ops.torchvision, "roi_pool", torch.ops.torchvision.ps_roi_align)
+    with patch_torchvision(), profiled() as ran:
+        theirs(torch.ones(1, 1, 4, 4), torch.zeros(1, 5), 1.0, 2, 2)
+    assert libraries(ran) == {"torchvision"}
 
 
 def test_a_failure_on_the_way_is_rolled_back(monkeypatch):
     code = nms.__code__
-    monkeypatch.setattr(functions, "_detour", mock.Mock(side_effect=[(lambda *_: None).__code__, KeyError]))
+    monkeypatch.setattr(TORCHVISION_DETECTORS, "table", mock.Mock(side_effect=KeyError))
     with pytest.raises(KeyError):
         patch_torchvision()
     assert not is_patched() and nms.__code__ is code

@@ -13,7 +13,7 @@ from torchvision import ops, tv_tensors
 from torchvision.ops import batched_nms, nms, roi_align, roi_pool
 
 from roiops import patch_torchvision
-from roiops._adapters.torchvision import serving
+from roiops._adapters import serving
 from roiops._ops.pooling import shared as _pooling
 from roiops._runtime import native
 from tests.patch.helpers import assert_near, libraries, profiled, random_boxes
@@ -124,10 +124,10 @@ def test_the_raw_channel_mapping_is_torchvisions(device_backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("fmt", ["cxcywhr", "xywhr", "xyxyxyxy"])
 def test_rotated_iou(device_backend, fmt, dtype):
-    turned = torch.cat([random_boxes(30), torch.rand(30, 1) * 360], dim=1).to(device_backend.device, dtype)
-    boxes = ops.box_convert(turned, "cxcywhr", fmt)
+    rotated = torch.cat([random_boxes(30), torch.rand(30, 1) * 360], dim=1).to(device_backend.device, dtype)
+    boxes = ops.box_convert(rotated, "cxcywhr", fmt)
     compare(
-        lambda: [ops.box_iou(boxes[:9], boxes[9:], fmt), RAW.box_iou_rotated(turned[:9], turned[9:])],
+        lambda: [ops.box_iou(boxes[:9], boxes[9:], fmt), RAW.box_iou_rotated(rotated[:9], rotated[9:])],
         "roiops",
     )
 
@@ -154,6 +154,24 @@ def test_nms(device_backend):
         "roiops",
     )
     assert ran == {"roiops::nms", "roiops::batched_nms"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_nms_at_an_iou_that_equals_the_threshold(dtype):
+    """On a CPU torchvision drops the box if the IoU, as a float32, was rounded up."""
+    scores, classes, lengths = torch.tensor([2, 1], dtype=dtype), torch.zeros(2), set()
+    for height in range(41):
+        boxes, limit = torch.tensor([[0, 0, 10, 40], [0, 0, 10, height]], dtype=dtype), height / 40
+        compare(
+            lambda boxes=boxes, limit=limit: [
+                nms(boxes, scores, limit),
+                RAW.nms(boxes, scores, limit),
+                batched_nms(boxes, scores, classes, limit),
+            ],
+            "roiops",
+        )
+        lengths.add(len(nms(boxes, scores, limit)))
+    assert lengths == ({1, 2} if dtype is torch.float32 else {2})
 
 
 def test_classes_stay_apart_in_a_subclass_with_negative_corners():

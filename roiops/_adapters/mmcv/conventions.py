@@ -1,33 +1,17 @@
-"""mmcv's boxes and thresholds in our terms, and which calls we take."""
-
-from typing import Any
+"""mmcv's boxes and thresholds in our terms."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from roiops._runtime import checks, native, torch_private
+from roiops._adapters.replacement import NotServed
 from roiops._runtime.native import work_dtype
 
 
-class NotServed(NotImplementedError):
-    """An op of mmcv, or an option of one, that we do not have. It is raised before anything is written."""
-
-    @classmethod
-    def naming(cls, what: str) -> "NotServed":
-        return cls(
-            f"roiops stands in for mmcv's compiled ops, and does not have {what}. That needs an mmcv with "
-            "its own compiled ops, which roiops.patch_mmcv() can still speed up"
-        )
-
-
-def plain(*values: Any) -> bool:
-    """Whether these are ordinary tensors on one of our devices, and no graph is being recorded."""
-    return (
-        all(checks.is_plain(value) and value.device == values[0].device for value in values)
-        and (values[0].is_cpu or (values[0].is_cuda and native.has_cuda()))
-        and not torch.jit.is_tracing()
-        and not torch_private.is_exporting()
+def lacking(what: str) -> NotServed:
+    return NotServed(
+        f"roiops stands in for mmcv's compiled ops, and does not have {what}. That needs an mmcv with "
+        "its own compiled ops, which roiops.patch_mmcv() can still speed up"
     )
 
 
@@ -44,11 +28,18 @@ def continuous(boxes: Tensor, offset: int) -> Tensor:
     return torch.cat([boxes[:, :2], boxes[:, 2:] + offset], dim=1)
 
 
-def in_degrees(boxes: Tensor, clockwise: bool = True) -> Tensor:
-    """Boxes or RoIs whose last column is in radians, as ours: in degrees counter-clockwise."""
-    boxes = working(boxes)
-    degrees = boxes[:, -1:].rad2deg()
-    return torch.cat([boxes[:, :-1], -degrees if clockwise else degrees], dim=1)
+def rotated_rois(rois: Tensor, clockwise: bool) -> Tensor:
+    """Our angles are in degrees counter-clockwise, and mmcv's in radians."""
+    rois = working(rois)
+    degrees = rois[:, -1:].rad2deg()
+    return torch.cat([rois[:, :-1], -degrees if clockwise else degrees], dim=1)
+
+
+def rotated_boxes(boxes: Tensor, clockwise: bool = True) -> Tensor:
+    """`[..., 5]` boxes as our IoU takes them, with their gradient. For mmcv two negative sides cancel."""
+    centres, sides, radians = boxes.to(work_dtype(boxes)).split([2, 2, 1], dim=-1)
+    degrees = radians.rad2deg()
+    return torch.cat([centres, sides * sides[..., :1].sign(), -degrees if clockwise else degrees], dim=-1)
 
 
 def just_below(threshold: float, dtype: torch.dtype) -> float:

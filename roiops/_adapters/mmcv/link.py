@@ -26,6 +26,11 @@ class LinkError(Exception):
     """Says why nothing was changed."""
 
 
+def is_installed() -> bool:
+    spec = find_spec("mmcv")
+    return spec is not None and spec.origin is not None
+
+
 def link() -> str:
     """Returns what was done, as a sentence."""
     folder = _folder(installed=True)

@@ -4,36 +4,38 @@ The dispatcher cannot take a kernel away while another thread calls the op. So o
 for good, and pass every call on while the patch is off.
 """
 
-import functools
+import inspect
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import DispatchKey, Tensor
 
-from roiops._adapters.torchvision import serving
+from roiops._adapters import serving
+from roiops._adapters.replacement import DECLINED, RECORDED, SERVED, Replacement
+from roiops._adapters.torchvision.conventions import nms_threshold, with_their_errors, within_limits
 from roiops._ops.boxes.box_iou_rotated import box_iou_rotated
 from roiops._ops.pooling.roi_pool import in_output_order
 from roiops._runtime import torch_private
 
-_ON = threading.Event()
-
-# These have the argument names of torchvision's schemas. None means "not ours".
+# These have the argument names of torchvision's schemas, and return None to pass a call on.
 
 
 def _nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor | None:
-    return torch.ops.roiops.nms(dets, scores, iou_threshold) if iou_threshold >= 0 else None
+    return (
+        torch.ops.roiops.nms(dets, scores, nms_threshold(dets, iou_threshold)) if iou_threshold >= 0 else None
+    )
 
 
 def _roi_pool(
     input: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int
 ) -> tuple[Tensor, Tensor] | None:
     size = (pooled_height, pooled_width)
-    if not serving.within_limits(size, spatial_scale):
+    if not within_limits(size, spatial_scale):
         return None
     out, argmax = torch.ops.roiops.roi_pool_with_argmax([input], rois, size, False, [spatial_scale], 1.0)
     return out, in_output_order(argmax).contiguous()
@@ -49,7 +51,7 @@ def _roi_align(
     aligned: bool,
 ) -> Tensor | None:
     size = (pooled_height, pooled_width)
-    if not serving.within_limits(size, spatial_scale, sampling_ratio):
+    if not within_limits(size, spatial_scale, sampling_ratio):
         return None
     return torch.ops.roiops.roi_align(input, rois, size, spatial_scale, sampling_ratio, aligned)
 
@@ -68,7 +70,7 @@ def _roi_align_backward(
     aligned: bool,
 ) -> Tensor | None:
     size = (pooled_height, pooled_width)
-    if grad.shape[1:] != (channels, *size) or not serving.within_limits(size, spatial_scale, sampling_ratio):
+    if grad.shape[1:] != (channels, *size) or not within_limits(size, spatial_scale, sampling_ratio):
         return None
     return torch.ops.roiops.roi_align_backward(
         grad, rois, (batch_size, height, width), False, [spatial_scale], 1.0, sampling_ratio, aligned
@@ -85,7 +87,7 @@ def _ps_roi_pool(
     input: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int
 ) -> tuple[Tensor, Tensor] | None:
     size = (pooled_height, pooled_width)
-    if not serving.within_limits(size, spatial_scale):
+    if not within_limits(size, spatial_scale):
         return None
     return _with_channels(torch.ops.roiops.ps_roi_pool(input, rois, size, spatial_scale))
 
@@ -99,7 +101,7 @@ def _ps_roi_align(
     sampling_ratio: int,
 ) -> tuple[Tensor, Tensor] | None:
     size = (pooled_height, pooled_width)
-    if not serving.within_limits(size, spatial_scale, sampling_ratio):
+    if not within_limits(size, spatial_scale, sampling_ratio):
         return None
     return _with_channels(torch.ops.roiops.ps_roi_align(input, rois, size, spatial_scale, sampling_ratio))
 
@@ -112,68 +114,67 @@ def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor | None:
 
 _DEVICE_KEYS = ("CPU", "CUDA")
 _ALL_KEYS = (*_DEVICE_KEYS, "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
-_KERNELS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
-    "nms": (_nms, _DEVICE_KEYS),
-    "roi_pool": (_roi_pool, _ALL_KEYS),
-    "roi_align": (_roi_align, _ALL_KEYS),
-    "_roi_align_backward": (_roi_align_backward, _DEVICE_KEYS),
-    "ps_roi_pool": (_ps_roi_pool, _ALL_KEYS),
-    "ps_roi_align": (_ps_roi_align, _ALL_KEYS),
-    "box_iou_rotated": (_box_iou_rotated, _DEVICE_KEYS),
-}
-_RECENT = {"box_iou_rotated"}  # an older torchvision may lack these
 # Fake tensors, dispatch modes and tracers must see torchvision's op, or what they record would need ours.
 _RECORDING_KEYS = (DispatchKey.Python, DispatchKey.Functionalize, DispatchKey.PreDispatch)
 
 
-def _routed(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        live = _ON.is_set() and not torch.jit.is_tracing() and not any(map(keys.has, _RECORDING_KEYS))
-        result = serving.serve(ours, *arguments) if live and serving.on_our_devices(*arguments[:2]) else None
-        return original(keys, *arguments) if result is None else result
+class Kernel(Replacement):
+    """Overrides the op `torchvision::name` at these dispatch keys, if it has the arguments of ours."""
 
-    return torch_private.hidden_from_dynamo(kernel)
+    def __init__(self, name: str, ours: Callable[..., Any], keys: tuple[str, ...]) -> None:
+        super().__init__(f"torchvision:{name}", with_their_errors(ours))
+        self.name, self._keys, self._on = f"torch.ops.torchvision.{name}", keys, False
+        self._parameters = list(inspect.signature(ours).parameters)
+        self._library: torch.library.Library | None = None  # the overrides last as long as this does
+
+    def apply(self, module: ModuleType, changes: ExitStack) -> None:
+        packet = getattr(torch.ops.torchvision, self.attribute, None)
+        if not torch_private.is_op(packet) or torch_private.argument_names(packet) != self._parameters:
+            return
+        if self._library is None:
+            self._library = torch.library.Library("torchvision", "IMPL")
+            for key in self._keys:
+                self._override(packet, key, self._library)
+        changes.callback(setattr, self, "_on", False)
+        self._on = True
+
+    def _override(self, packet: Any, key: str, library: torch.library.Library) -> None:
+        op, users = packet.default, torch_private.PythonKernels(packet)
+        if not torch_private.has_kernel(op, "Autograd" if key.startswith("Autograd") else key):
+            return
+        # Under a dispatch mode torch finds a Python kernel by its op and key alone, in a table that keeps the
+        # last one registered. So such a kernel can be overridden only if we can call it directly.
+        in_python = sys.modules.get("torchvision._autograd_registrations") if "Autocast" in key else None
+        function = getattr(in_python, f"_autocast_{self.attribute}", None)
+        if function is None and torch_private.PythonKernels(packet, [key]).exist:
+            return
+        theirs = (
+            (lambda _, *rest: function(*rest)) if function else torch.library.get_kernel(op, key).call_boxed
+        )
+
+        @torch_private.hidden_from_dynamo
+        def kernel(keys: Any, *arguments: Any) -> Any:
+            result = None
+            if self._on and not users.exist:
+                recorded = torch.jit.is_tracing() or any(map(keys.has, _RECORDING_KEYS))
+                if not recorded and serving.on_our_devices(*arguments[:2]):
+                    result = self.ours(*arguments)
+                if result is not None or key in _DEVICE_KEYS:  # a call that is passed on comes by again
+                    self.calls[RECORDED if recorded else DECLINED if result is None else SERVED] += 1
+            return theirs(keys, *arguments) if result is None else result
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library.impl(self.attribute, kernel, key, with_keyset=True, allow_override=True)
+        torch_private.hide_python_kernel(packet, key)
 
 
-def _wanted() -> list[str]:
-    return [name for name in _KERNELS if name not in _RECENT or hasattr(torch.ops.torchvision, name)]
-
-
-def mismatch() -> str | None:
-    """The first way in which torchvision is not built as this module expects."""
-    for name in _wanted():
-        kernel, op = _KERNELS[name][0], getattr(torch.ops.torchvision, name, None)
-        if op is None or torch_private.argument_names(op.default) != serving.parameters(kernel):
-            return f"it has no op torchvision::{name} of {serving.parameters(kernel)}"
-    return None
-
-
-@functools.cache
-def _override(name: str, key: str) -> torch.library.Library | None:
-    """The override lasts as long as the result, which the cache holds."""
-    op = getattr(torch.ops.torchvision, name).default
-    if not torch_private.has_kernel(op, "Autograd" if key.startswith("Autograd") else key):
-        return None
-    # Under a dispatch mode torch finds a Python kernel by its op and key alone, in a table that keeps the
-    # last one registered. So such a kernel can be overridden only if we can call it directly.
-    in_python = sys.modules.get("torchvision._autograd_registrations") if "Autocast" in key else None
-    function = getattr(in_python, f"_autocast_{name}", None)
-    if function is None and torch_private.has_python_kernel(op, key):
-        return None
-    original = (
-        (lambda _, *rest: function(*rest)) if function else torch.library.get_kernel(op, key).call_boxed
-    )
-    library = torch.library.Library("torchvision", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl(name, _routed(_KERNELS[name][0], original), key, with_keyset=True, allow_override=True)
-    torch_private.forget_kernels(op)
-    return library
-
-
-def switch_on(changes: ExitStack) -> None:
-    for name in _wanted():
-        for key in _KERNELS[name][1]:
-            _override(name, key)
-    changes.callback(_ON.clear)
-    _ON.set()
+TABLE = [
+    Kernel("nms", _nms, _DEVICE_KEYS),
+    Kernel("roi_pool", _roi_pool, _ALL_KEYS),
+    Kernel("roi_align", _roi_align, _ALL_KEYS),
+    Kernel("_roi_align_backward", _roi_align_backward, _DEVICE_KEYS),
+    Kernel("ps_roi_pool", _ps_roi_pool, _ALL_KEYS),
+    Kernel("ps_roi_align", _ps_roi_align, _ALL_KEYS),
+    Kernel("box_iou_rotated", _box_iou_rotated, _DEVICE_KEYS),
+]

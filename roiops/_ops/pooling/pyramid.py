@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from roiops._ops.arguments import IntPair, RoIs, as_rois, int_pair
 from roiops._ops.pooling import roi_align, roi_align_rotated, roi_pool
-from roiops._ops.pooling.shared import check_sizes
+from roiops._ops.pooling.shared import LEVELS_GIVEN, check_sizes
 from roiops._runtime import checks
 
 torch.fx.wrap("as_rois")
@@ -192,4 +192,6 @@ def _require_types(features: list[Tensor], canonical_scale: float, canonical_lev
         for index, level in enumerate(features):
             checks.require_tensor(f"features[{index}]", level)
     checks.require_number("canonical_scale", canonical_scale)
+    if type(canonical_scale) is float and canonical_scale == LEVELS_GIVEN:
+        raise ValueError(f"canonical_scale must be positive, got {canonical_scale}")
     checks.require_integer("canonical_level", canonical_level)

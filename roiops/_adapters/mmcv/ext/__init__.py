@@ -7,7 +7,8 @@ adds to the gradients of features and weights. Scratch tensors and step sizes ar
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from roiops._adapters.mmcv.conventions import NotServed
+from roiops._adapters import MMCV_OPS
+from roiops._adapters.mmcv.conventions import lacking
 from roiops._adapters.mmcv.ext import (
     attention,
     deform_conv,
@@ -18,6 +19,7 @@ from roiops._adapters.mmcv.ext import (
     suppression,
     sync_bn,
 )
+from roiops._adapters.replacement import Compiled, StandIn
 
 
 def get_compiler_version() -> str:
@@ -68,7 +70,7 @@ _SERVED = {
 }
 
 
-def find(name: str) -> Callable[..., Any]:
+def _find(name: str) -> Callable[..., Any]:
     """mmcv checks on import that all its ops exist, so one that we lack fails only when it is called."""
     if name in _SERVED:
         return _SERVED[name]
@@ -76,6 +78,19 @@ def find(name: str) -> Callable[..., Any]:
         raise AttributeError(f"module 'mmcv._ext' has no attribute {name!r}")
 
     def missing(*_: Any, **__: Any) -> NoReturn:
-        raise NotServed.naming(f"mmcv._ext.{name}")
+        raise lacking(f"mmcv._ext.{name}")
 
     return missing
+
+
+def find(name: str) -> Callable[..., Any]:
+    """The `__getattr__` of the linked module. Installed links import this, so it keeps its name and place."""
+    MMCV_OPS.keep_on()
+    return _find(name)
+
+
+# Where mmcv has compiled ops, they keep all that we have no kernel for.
+TABLE = [
+    StandIn("mmcv._ext", _find),
+    *(Compiled(f"mmcv._ext:{name}", ours) for name, ours in KERNELS.items()),
+]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from roiops._adapters.mmcv.conventions import NotServed, in_degrees
+from roiops._adapters.mmcv.conventions import lacking, rotated_rois
 from roiops._ops.pooling.roi_align import roi_align
 from roiops._ops.pooling.roi_align_rotated import roi_align_rotated
 from roiops._ops.pooling.shared import layout_of
@@ -11,7 +11,7 @@ from roiops._ops.pooling.shared import layout_of
 
 def _require_average(pool_mode: int) -> None:
     if pool_mode != 1:
-        raise NotServed.naming('roi_align with pool_mode="max"')
+        raise lacking('roi_align with pool_mode="max"')
 
 
 def roi_align_forward(
@@ -53,7 +53,7 @@ def roi_align_backward(
 
 def _in_cells(rois: Tensor, scale: float, aligned: bool, clockwise: bool) -> Tensor:
     """Ours is always aligned. mmcv's other form is half a cell further on, and at least a cell across."""
-    cells = in_degrees(rois, clockwise)
+    cells = rotated_rois(rois, clockwise)
     cells[:, 1:5] *= scale
     if not aligned:
         cells[:, 1:3] += 0.5

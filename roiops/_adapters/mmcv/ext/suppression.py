@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from roiops._adapters.mmcv.conventions import NotServed, continuous, in_degrees, just_below, working
+from roiops._adapters.mmcv.conventions import continuous, just_below, lacking, rotated_boxes, working
 from roiops._ops.nms import nms as _nms
 from roiops._ops.nms import nms_rotated as _nms_rotated
 from roiops._ops.nms import soft_nms as _soft_nms
@@ -12,10 +12,15 @@ from roiops._runtime.native import work_dtype
 SOFT_METHODS = ("naive", "linear", "gaussian")
 
 
+def _one_each(scores: Tensor) -> Tensor:
+    """mmcv also takes `[N, 1]`."""
+    return scores if scores.dim() == 1 else scores.flatten()
+
+
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
     if not boxes.numel():
         return boxes.new_empty(0, dtype=torch.int64)
-    return _nms.nms(continuous(boxes, offset), scores, iou_threshold)
+    return _nms.nms(continuous(boxes, offset), _one_each(scores), iou_threshold)
 
 
 def softnms(
@@ -32,9 +37,9 @@ def softnms(
     if not boxes.numel():
         return boxes.new_empty(0, dtype=torch.int64)
     if method not in range(len(SOFT_METHODS)):
-        raise NotServed.naming(f"softnms with method {method}")
+        raise lacking(f"softnms with method {method}")
     keep, new_scores = soften(
-        boxes, scores, None, iou_threshold, sigma, min_score, SOFT_METHODS[method], offset
+        boxes, _one_each(scores), None, iou_threshold, sigma, min_score, SOFT_METHODS[method], offset
     )
     dets[: len(keep), :4], dets[: len(keep), 4] = boxes.detach()[keep], new_scores
     return keep
@@ -64,7 +69,7 @@ def soften(
         keep = keep[scores[keep].to(dtype) > least]
         new_scores = scores[keep]
     else:
-        raise NotServed.naming('softnms with method="naive" and a min_score or iou_threshold of 0 or less')
+        raise lacking('softnms with method="naive" and a min_score or iou_threshold of 0 or less')
     if not len(keep):  # it takes the best box whatever its score
         new_scores, keep = scores.max(dim=0, keepdim=True)
     return keep, new_scores
@@ -82,4 +87,4 @@ def nms_rotated(
     """As mmcv's on CUDA, it ignores the labels, and keeps both boxes at an IoU equal to the threshold."""
     if not dets.numel():
         return dets.new_empty(0, dtype=torch.int64)
-    return _nms_rotated.nms_rotated(in_degrees(dets[:, :5]), scores, iou_threshold)
+    return _nms_rotated.nms_rotated(rotated_boxes(dets.detach()[:, :5]), scores, iou_threshold)

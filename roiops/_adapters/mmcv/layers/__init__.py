@@ -1,68 +1,40 @@
-"""Replaces whole layers above `mmcv._ext` with fused ops.
+"""Replaces whole layers above `mmcv._ext` with fused ops. Classes and registries stay as they are."""
 
-Functions and methods change in place, so classes, registries, configs and pickles stay as they are. Each
-replacement has the parameters of the original, and returns None for a call that the original is to take.
-"""
-
-import functools
-import inspect
-import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
-from types import FunctionType, ModuleType
-from typing import Any
-
-from roiops._adapters import detours
 from roiops._adapters.mmcv.layers import assigner, extractors, suppression
-from roiops._adapters.mmcv.layers.importing import when_imported
+from roiops._adapters.replacement import Function
 
-# By module: the class, if there is one, the function's name, and ours.
-_LAYERS: dict[str, tuple[str | None, str, Callable[..., Any]]] = {
-    suppression.MODULE: (None, "batched_nms", suppression.batched_nms),
-    assigner.MODULE: ("MaxIoUAssigner", "assign", assigner.assign),
-    extractors.UPRIGHT: ("SingleRoIExtractor", "forward", extractors.upright),
-    extractors.ROTATED: ("RotatedSingleRoIExtractor", "forward", extractors.rotated),
-}
-patched: dict[str, Callable[..., Any]] = {}  # where a function with new code goes
+_EXTRACTORS = "models.roi_heads.roi_extractors"
+_LEFT_TO_EXTRACTORS = ("self.map_roi_levels", "self.roi_rescale")
 
-
-def switch_on(changes: ExitStack) -> None:
-    later = changes.enter_context(ExitStack())  # `changes` itself is handed over before most imports happen
-    when_imported(_LAYERS, lambda module: _replace(module, later), later)
-
-
-def _replace(module: ModuleType, changes: ExitStack) -> None:
-    class_name, name, ours = _LAYERS[module.__name__]
-    owner = getattr(module, class_name, None) if class_name else module
-    theirs = getattr(owner, name, None)
-    if not (
-        isinstance(theirs, FunctionType)
-        and list(inspect.signature(theirs).parameters) == list(inspect.signature(ours).parameters)
-    ):
-        warnings.warn(
-            f"roiops leaves {module.__name__}.{class_name or name} as it is: it is not built as in the "
-            "versions that docs/mmdetection.md lists",
-            stacklevel=2,
-        )
-    elif class_name or theirs.__closure__:  # with a closure, it is someone's wrapper
-        changes.callback(setattr, owner, name, theirs)
-        setattr(owner, name, _ours_first(ours, theirs))
-    else:  # other modules have imported it by name, so it gets new code
-        patched[name] = _ours_first(ours, detours.copy_of(theirs))
-        detours.swap(theirs, _detour.__code__.replace(co_name=name), changes)
-
-
-def _ours_first(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(theirs)
-    def either(*arguments: Any, **options: Any) -> Any:
-        result = ours(*arguments, **options)
-        return theirs(*arguments, **options) if result is None else result
-
-    return either
-
-
-def _detour(boxes: Any, scores: Any, idxs: Any, nms_cfg: Any, class_agnostic: bool) -> Any:
-    """This code runs with mmcv's globals and defaults."""
-    from roiops._adapters.mmcv.layers import patched
-
-    return patched["batched_nms"](boxes, scores, idxs, nms_cfg, class_agnostic)
+TABLE = [
+    Function(
+        f"{suppression.MODULE}:batched_nms",
+        suppression.batched_nms,
+        absorbs={  # it finds these by `eval`
+            "nms": "mmengine.utils.misc:nms",
+            "nms.__wrapped__": f"{suppression.MODULE}:nms",
+            "soft_nms": "mmengine.utils.misc:soft_nms",
+            "soft_nms.__wrapped__": f"{suppression.MODULE}:soft_nms",
+            "nms_rotated": f"{suppression.MODULE}:nms_rotated",
+        },
+    ),
+    Function(
+        f"{assigner.MODULE}:MaxIoUAssigner.assign",
+        assigner.assign,
+        absorbs={"self.iou_calculator.__call__": f"{assigner.CALCULATORS}:BboxOverlaps2D.__call__"},
+        leaves=("perm_repeat_bboxes",),
+        eager=True,
+    ),
+    Function(
+        f"mmdet.{_EXTRACTORS}.single_level_roi_extractor:SingleRoIExtractor.forward",
+        extractors.upright,
+        absorbs={"self.roi_layers.*.forward": "mmcv.ops.roi_align:RoIAlign.forward"},
+        leaves=_LEFT_TO_EXTRACTORS,
+    ),
+    Function(
+        f"mmrotate.{_EXTRACTORS}.rotate_single_level_roi_extractor:RotatedSingleRoIExtractor.forward",
+        extractors.rotated,
+        absorbs={"self.roi_layers.*.forward": "mmcv.ops.roi_align_rotated:RoIAlignRotated.forward"},
+        leaves=_LEFT_TO_EXTRACTORS,
+    ),
+]

@@ -7,22 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from roiops._adapters.mmcv.conventions import plain
-from roiops._adapters.mmcv.layers.stock import has_stock_method, is_stock
+from roiops._adapters.serving import needs_grad, together
 from roiops._ops.boxes.box_iou import box_iou
 from roiops._ops.boxes.match_boxes import match_with_overlaps
 
 MODULE = "mmdet.models.task_modules.assigners.max_iou_assigner"
-_CALCULATORS = "mmdet.models.task_modules.assigners.iou2d_calculator"
+CALCULATORS = "mmdet.models.task_modules.assigners.iou2d_calculator"
 
 
-def assign(
-    self: Any, pred_instances: Any, gt_instances: Any, gt_instances_ignore: Any = None, **kwargs: Any
-) -> Any:
+def assign(self: Any, pred_instances: Any, gt_instances: Any, gt_instances_ignore: Any, **kwargs: Any) -> Any:
     """`gpu_assign_thr` only saves the memory of the matrix, so it has nothing to do here."""
     if not _usual_settings(self):
         return None
-    as_tensor = sys.modules[_CALCULATORS].get_box_tensor
+    as_tensor = sys.modules[CALCULATORS].get_box_tensor
     boxes, truth, labels = (
         as_tensor(pred_instances.priors),
         as_tensor(gt_instances.bboxes),
@@ -64,9 +61,7 @@ def _negative_range(assigner: Any) -> tuple[float, float] | None:
 
 def _usual_settings(assigner: Any) -> bool:
     return (
-        has_stock_method(assigner, MODULE, "assign_wrt_overlaps")
-        and is_stock(assigner.iou_calculator, _CALCULATORS, "BboxOverlaps2D")
-        and assigner.iou_calculator.dtype != "fp16"
+        assigner.iou_calculator.dtype != "fp16"
         and getattr(assigner, "perm_repeat_gt_cfg", None) is None
         and (negative := _negative_range(assigner)) is not None
         and negative[0] >= 0
@@ -76,12 +71,11 @@ def _usual_settings(assigner: Any) -> bool:
 
 def _usual_input(boxes: Tensor, truth: Tensor, labels: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
-        and plain(boxes, truth, labels)
+        together(boxes, truth, labels)
         and boxes.dtype is truth.dtype
         and boxes.dtype in (torch.float32, torch.float64)
         and all(each.dim() == 2 and len(each) and each.shape[1] in (4, 5) for each in (boxes, truth))
-        and not (torch.is_grad_enabled() and (boxes.requires_grad or truth.requires_grad))
+        and not needs_grad(boxes, truth)
         and (labels.dtype, labels.shape) == (torch.int64, truth.shape[:1])
     )
 

@@ -1,4 +1,7 @@
-"""`SingleRoIExtractor` and `RotatedSingleRoIExtractor` as one pyramid op."""
+"""`SingleRoIExtractor` and `RotatedSingleRoIExtractor` as one pyramid op.
+
+The extractor still chooses each RoI's level, since it does so in the features' dtype, which may be half.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,75 +9,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops._adapters.mmcv.conventions import in_degrees, plain
-from roiops._adapters.mmcv.layers.stock import has_stock_method, is_stock
-from roiops._ops.pooling.pyramid import pyramid_roi_align, pyramid_roi_align_rotated
-from roiops._runtime import native
+from roiops._adapters.mmcv.conventions import rotated_rois, working
+from roiops._adapters.serving import together
+from roiops._ops.pooling import roi_align, roi_align_rotated
+from roiops._ops.pooling.shared import LEVELS_GIVEN
+from roiops._runtime import native, torch_private
 
-UPRIGHT = "mmdet.models.roi_heads.roi_extractors.single_level_roi_extractor"
-ROTATED = "mmrotate.models.roi_heads.roi_extractors.rotate_single_level_roi_extractor"
 _SETTINGS = ("output_size", "sampling_ratio", "aligned", "pool_mode", "use_torchvision", "clockwise")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_OFF_THE_MAP = -1e6
 
 
-def upright(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: Any = None) -> Tensor | None:
-    if roi_scale_factor is not None or not _fits(
-        self, feats, rois, UPRIGHT, "mmcv.ops.roi_align", "RoIAlign"
+def upright(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: Any) -> Tensor | None:
+    if (
+        not _fits(self, feats, rois, 5)
+        or (layer := self.roi_layers[0]).pool_mode != "avg"
+        or layer.use_torchvision
     ):
         return None
-    layer = self.roi_layers[0]
-    if layer.pool_mode != "avg" or layer.use_torchvision:
+    rois = _with_levels(self, feats, rois, roi_scale_factor)
+    return roi_align.pyramid_op(list(feats), rois, *_settings(self, len(feats)), bool(layer.aligned))
+
+
+def rotated(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: Any) -> Tensor | None:
+    if not _fits(self, feats, rois, 6) or not (layer := self.roi_layers[0]).aligned:
         return None
-    options = _options(self, len(feats))
-    return pyramid_roi_align(list(feats), rois, aligned=bool(layer.aligned), **options)
+    rois = rotated_rois(_with_levels(self, feats, rois, roi_scale_factor), layer.clockwise)
+    return roi_align_rotated.pyramid_op(list(feats), rois, *_settings(self, len(feats)))
 
 
-def rotated(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: Any = None) -> Tensor | None:
-    kind = "mmcv.ops.roi_align_rotated", "RoIAlignRotated"
-    if roi_scale_factor is not None or not _fits(self, feats, rois, ROTATED, *kind):
-        return None
-    layer = self.roi_layers[0]
-    if not layer.aligned:
-        return None
-    boxes = in_degrees(rois.to(feats[0].dtype), layer.clockwise)
-    return pyramid_roi_align_rotated(list(feats), boxes, **_options(self, len(feats)))
+def _settings(extractor: Any, levels: int) -> tuple[Any, ...]:
+    layers = list(extractor.roi_layers)[:levels]
+    scales = [layer.spatial_scale for layer in layers]
+    return list(layers[0].output_size), scales, LEVELS_GIVEN, layers[0].sampling_ratio
 
 
-def _options(extractor: Any, levels: int) -> dict[str, Any]:
-    first = extractor.roi_layers[0]
-    return {
-        "output_size": first.output_size,
-        "scales": [first.spatial_scale / 2**level for level in range(levels)],
-        "sampling_ratio": first.sampling_ratio,
-        "canonical_scale": extractor.finest_scale * first.spatial_scale,
-        "canonical_level": 0,
-    }
+def _with_levels(extractor: Any, feats: Sequence[Tensor], rois: Tensor, scale_factor: Any) -> Tensor:
+    """RoIs whose first column holds the level too. One that is given no level gets a row of zeros."""
+    rois = rois.type_as(feats[0])
+    if len(feats) == 1:
+        return torch.cat([working(rois[:, :1]) * native.core.max_levels, working(rois[:, 1:])], dim=1)
+    levels = extractor.map_roi_levels(rois, len(feats))[:, None]
+    rois = working(rois if scale_factor is None else extractor.roi_rescale(rois, scale_factor))
+    nearest = levels.clamp(0, len(feats) - 1).long()
+    boxes = torch.where(nearest == levels, rois[:, 1:], _OFF_THE_MAP)
+    return torch.cat([torch.add(nearest, rois[:, :1], alpha=native.core.max_levels), boxes], dim=1)
 
 
-def _fits(extractor: Any, feats: Any, rois: Tensor, module: str, layer_module: str, layer_name: str) -> bool:
-    """Whether the levels differ only in strides that double, and we would choose the same one for each RoI.
-
-    With half-precision features we would not: MMDetection then works the areas out in half precision too.
-    """
+def _fits(extractor: Any, feats: Any, rois: Tensor, columns: int) -> bool:
+    """Whether the levels differ only in their strides."""
     layers = list(extractor.roi_layers)
-    if not (
+    return (
         isinstance(feats, (list, tuple))
         and 1 <= len(feats) <= min(len(layers), native.core.max_levels)
-        and plain(rois, *feats)
-        and rois.dim() == 2
-        and feats[0].dtype in (torch.float32, torch.float64)
-        and has_stock_method(extractor, module, "map_roi_levels")
-        and extractor.finest_scale > 0
+        and together(rois, *feats)
+        and rois.shape[1:] == (columns,)
         and next(extractor.parameters(), None) is None  # which the original ties into the graph
-    ):
-        return False
-    first, shape = layers[0], (len(feats[0]), extractor.out_channels)
-    return all(
-        is_stock(layer, layer_module, layer_name)
-        and has_stock_method(layer, layer_module, "forward")
-        and not any(getattr(layer, hooks, None) for hooks in _HOOKS)
-        and all(vars(layer).get(name) == vars(first).get(name) for name in _SETTINGS)
-        and layer.spatial_scale * 2**level == first.spatial_scale
-        and (feature.dtype, feature.shape[:2]) == (feats[0].dtype, shape)
-        for level, (layer, feature) in enumerate(zip(layers, feats, strict=False))
+        and all(
+            not torch_private.has_hooks(layer)
+            and all(getattr(layer, name, None) == getattr(layers[0], name, None) for name in _SETTINGS)
+            and (level.dtype, level.shape[:2]) == (feats[0].dtype, (len(feats[0]), extractor.out_channels))
+            for layer, level in zip(layers, feats, strict=False)
+        )
     )

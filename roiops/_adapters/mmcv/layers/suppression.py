@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops._adapters.mmcv.conventions import continuous, in_degrees, plain
+from roiops._adapters.mmcv.conventions import continuous, rotated_boxes
 from roiops._adapters.mmcv.ext.suppression import soften
+from roiops._adapters.serving import together
 from roiops._ops.nms import nms as _nms
 from roiops._ops.nms import nms_rotated as _nms_rotated
 
@@ -22,9 +23,11 @@ _KINDS: dict[str, tuple[int, dict[str, Any]]] = {
 
 
 def batched_nms(
-    boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Any, class_agnostic: bool = False
+    boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Any, class_agnostic: bool
 ) -> tuple[Tensor, Tensor] | None:
-    if not (isinstance(nms_cfg, Mapping) and plain(boxes, scores, idxs) and boxes.dim() == 2 and len(boxes)):
+    if not (
+        isinstance(nms_cfg, Mapping) and together(boxes, scores, idxs) and boxes.dim() == 2 and len(boxes)
+    ):
         return None
     given = dict(nms_cfg)
     if (kind := _kind(given.pop("type", "nms"))) is None:
@@ -51,11 +54,11 @@ def batched_nms(
         return torch.cat([boxes[keep], new_scores[:, None].to(boxes.dtype)], dim=1), keep
     threshold = float(options["iou_threshold"])
     if kind == "nms_rotated":
-        turned = in_degrees(boxes, options["clockwise"])
+        rotated = rotated_boxes(boxes.detach(), options["clockwise"])
         if classes is None:
-            keep = _nms_rotated.nms_rotated(turned, scores, threshold, most)
+            keep = _nms_rotated.nms_rotated(rotated, scores, threshold, most)
         else:
-            keep = _nms_rotated.batched_nms_rotated(turned, scores, classes, threshold, most)
+            keep = _nms_rotated.batched_nms_rotated(rotated, scores, classes, threshold, most)
     else:
         keep = _hard(
             continuous(boxes, options["offset"]), scores, classes, threshold, most, options["score_threshold"]
@@ -64,10 +67,9 @@ def batched_nms(
 
 
 def _kind(given: Any) -> str | None:
-    """A config names the function or holds it. One that a user has put in mmcv's place is not ours."""
-    function = vars(sys.modules[MODULE]).get(given) if isinstance(given, str) else given
-    name = getattr(function, "__name__", None)
-    return name if name in _KINDS and getattr(function, "__module__", None) == MODULE else None
+    """A config names the function or holds it."""
+    names = vars(sys.modules[MODULE])
+    return next((name for name in _KINDS if given == name or given is names[name]), None)
 
 
 def _hard(

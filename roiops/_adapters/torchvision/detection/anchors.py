@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roiops._adapters.torchvision import tensors
-from roiops._adapters.torchvision.detection import stock
-from roiops._adapters.torchvision.tensors import upload
+from roiops._adapters.serving import are_boxes, needs_grad, together, upload
+from roiops._adapters.torchvision.detection import tensors
 from roiops._ops.boxes.anchors import grid_anchors
 
 
@@ -22,12 +21,11 @@ def _level(base: Tensor, cells: tuple[int, int], stride: tuple[int, int]) -> Ten
 
 def grid(self: Any, image_list: Any, maps: list[Tensor]) -> list[Tensor] | None:
     if not (
-        tensors.together(image_list.tensors, *maps)
-        and stock.has(self, "AnchorGenerator.grid_anchors", "AnchorGenerator.set_cell_anchors")
+        together(image_list.tensors, *maps)
         and isinstance(self.cell_anchors, (list, tuple))
         and len(self.cell_anchors) == len(maps)
-        and tensors.are_boxes(*self.cell_anchors)
-        and not tensors.needs_grad(*self.cell_anchors)
+        and are_boxes(*self.cell_anchors)
+        and not needs_grad(*self.cell_anchors)
     ):
         return None
     (height, width), images = image_list.tensors.shape[-2:], len(image_list.image_sizes)
@@ -56,13 +54,12 @@ def _layout(*levels: tuple[int, int, float, float, int]) -> tuple[np.ndarray, np
 
 def default_boxes(self: Any, image_list: Any, maps: list[Tensor]) -> list[Tensor] | None:
     if not (
-        tensors.together(image_list.tensors, *maps)
-        and stock.has(self, "DefaultBoxGenerator._grid_default_boxes")
+        together(image_list.tensors, *maps)
         and torch.get_default_dtype() is torch.float32
         and len(self._wh_pairs) == len(maps)
-        and tensors.together(*self._wh_pairs)
+        and together(*self._wh_pairs)
         and all(each.is_cpu and each.dtype is torch.float32 for each in self._wh_pairs)
-        and not tensors.needs_grad(*self._wh_pairs)
+        and not needs_grad(*self._wh_pairs)
         and (self.steps is None or (len(self.steps) == len(maps) and tensors.are_numbers(*self.steps)))
     ):
         return None

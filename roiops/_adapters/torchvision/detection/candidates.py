@@ -7,23 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops._adapters.torchvision import tensors
-from roiops._adapters.torchvision.detection import stock
-from roiops._adapters.torchvision.tensors import Sizes, upload
+from roiops._adapters.serving import upload
+from roiops._adapters.torchvision.conventions import nms_threshold
+from roiops._adapters.torchvision.detection import tensors
+from roiops._adapters.torchvision.detection.tensors import Sizes
 from roiops._ops.nms.nms import padded_nms
 
 DROPPED = -math.inf  # the score of a candidate that is out
 
 
-def is_usual(module: Any, score_threshold: Any, iou_threshold: Any, *counts: Any) -> bool:
-    """Whether these settings, and the box functions that torchvision's `module` calls, are the ones here."""
-    functions = ("clip_boxes_to_image", "remove_small_boxes", "batched_nms", "nms")
+def is_usual(score_threshold: Any, iou_threshold: Any, *counts: Any) -> bool:
     return (
         tensors.are_numbers(score_threshold, iou_threshold)
         and iou_threshold >= 0
         and tensors.are_counts(*counts)
-        and stock.has(module.box_ops, *functions)
-        and stock.has(module.det_utils, "_topk_min")
     )
 
 
@@ -61,7 +58,9 @@ def survivors(
 ) -> tuple[Tensor, Tensor]:
     """The places that NMS keeps of `[B, N]` candidates, padded with 0, and each image's count."""
     most, classes = min(int(most), scores.shape[1]), classes.expand_as(scores)
-    keep, counts = padded_nms(boxes.detach(), scores.detach(), iou_threshold, most, classes, above)
+    keep, counts = padded_nms(
+        boxes.detach(), scores.detach(), nms_threshold(boxes, iou_threshold), most, classes, above
+    )
     return keep.clamp_(min=0), counts
 
 

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.models.detection import _utils as theirs
 
-from roiops._adapters.torchvision import tensors
-from roiops._adapters.torchvision.detection import stock
+from roiops._adapters.serving import are_boxes, needs_grad, together
+from roiops._adapters.torchvision.detection import tensors
 from roiops._ops.boxes.coding import MAX_LOG_GROWTH, decode_boxes, encode_boxes
 
 
@@ -19,9 +18,9 @@ def _weights(coder: Any) -> Any:
 
 def _fit(values: Tensor, anchors: Tensor) -> bool:
     return (
-        tensors.together(values, anchors)
-        and tensors.are_boxes(anchors)
-        and not tensors.needs_grad(anchors)
+        together(values, anchors)
+        and are_boxes(anchors)
+        and not needs_grad(anchors)
         and values.dtype in tensors.FULL
         and values.dim() == 2
         and len(values) == len(anchors)
@@ -31,7 +30,7 @@ def _fit(values: Tensor, anchors: Tensor) -> bool:
 def encode(self: Any, boxes: Tensor, anchors: Tensor) -> Tensor | None:
     if not (_fit(boxes, anchors) and boxes.shape[1] == 4 and anchors.dtype in tensors.FULL):
         return None
-    if tensors.needs_grad(boxes) or not stock.has(theirs, "encode_boxes") or not (weights := _weights(self)):
+    if needs_grad(boxes) or not (weights := _weights(self)):
         return None
     return encode_boxes(boxes, anchors, weights)
 
@@ -53,11 +52,7 @@ def is_unweighted(coder: Any) -> bool:
 
 def decode_distances(self: Any, distances: Tensor, anchors: Tensor) -> Tensor | None:
     """FCOS's code is how far each side of a box is from its anchor's centre."""
-    if not (
-        tensors.together(distances, anchors)
-        and distances.shape == anchors.shape
-        and anchors.shape[-1:] == (4,)
-    ):
+    if not (together(distances, anchors) and distances.shape == anchors.shape and anchors.shape[-1:] == (4,)):
         return None
     low, high = anchors.to(distances.dtype).chunk(2, dim=-1)
     centres, reach = (low + high) / 2, distances.unflatten(-1, (2, 2))

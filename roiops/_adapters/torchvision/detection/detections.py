@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.models import detection as models
 
-from roiops._adapters.torchvision import tensors
-from roiops._adapters.torchvision.detection import candidates, stock
+from roiops._adapters.serving import needs_grad, together, upload
+from roiops._adapters.torchvision.conventions import nms_threshold
+from roiops._adapters.torchvision.detection import candidates, tensors
 from roiops._adapters.torchvision.detection.candidates import DROPPED
-from roiops._adapters.torchvision.tensors import Sizes, pick, upload
+from roiops._adapters.torchvision.detection.tensors import Sizes, pick
 from roiops._ops.nms.select_detections import select_detections
 from roiops._runtime import native
 
@@ -20,8 +20,8 @@ Records = list[dict[str, Tensor]]
 _LEAST_SIDE = 1e-2  # of an R-CNN's detection
 
 
-def _is_usual(self: Any, module: Any, *counts: Any) -> bool:
-    return candidates.is_usual(module, self.score_thresh, self.nms_thresh, self.detections_per_img, *counts)
+def _is_usual(self: Any, *counts: Any) -> bool:
+    return candidates.is_usual(self.score_thresh, self.nms_thresh, self.detections_per_img, *counts)
 
 
 def _suppressed(self: Any, boxes: Tensor, scores: Tensor, labels: Tensor) -> Found:
@@ -39,9 +39,8 @@ def _records(found: list[Tensor], counts: list[int]) -> Records:
 
 def rcnn(self: Any, logits: Tensor, deltas: Tensor, proposals: list[Tensor], sizes: Sizes) -> Any:
     if not (
-        tensors.together(logits, deltas, *proposals)
-        and _is_usual(self, models.roi_heads)
-        and stock.has(self.box_coder, "BoxCoder.decode", "BoxCoder.decode_single")
+        together(logits, deltas, *proposals)
+        and _is_usual(self)
         and tensors.are_sizes(sizes, len(proposals))
         and logits.dim() == 2
         and len(logits) == sum(counts := [len(each) for each in proposals]) > 0
@@ -58,12 +57,14 @@ def rcnn(self: Any, logits: Tensor, deltas: Tensor, proposals: list[Tensor], siz
         boxes, scores = boxes[index], scores[index].masked_fill_(index[..., None] < 0, DROPPED)
     boxes = candidates.clipped(boxes, sizes).unflatten(2, (-1, 4))
     scores = torch.where(candidates.are_large(boxes, _LEAST_SIDE), scores, DROPPED)
-    if tensors.needs_grad(boxes, scores):
+    if needs_grad(boxes, scores):
         columns = torch.arange(scores.shape[2], device=scores.device).repeat(shape[1])
         found = _suppressed(self, boxes.flatten(1, 2), scores.flatten(1), columns)
     else:
         most = min(int(self.detections_per_img), scores[0].numel())
-        found = select_detections(boxes, scores, self.nms_thresh, self.score_thresh, most)
+        found = select_detections(
+            boxes, scores, nms_threshold(boxes, self.nms_thresh), self.score_thresh, most
+        )
     return tuple(candidates.kept(found[3].tolist(), found[0], found[1], found[2] + 1))
 
 
@@ -79,13 +80,13 @@ def _needed(self: Any, best: Tensor, levels: list[int], fcos: bool) -> list[int]
     return [min(int((~level).sum(axis=1).max(initial=1)), self.topk_candidates) for level in hopeless]
 
 
-def _dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, fcos: bool) -> Records | None:
+def dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, fcos: bool) -> Records | None:
     """A level's best k pairs of anchor and class lie among its best k anchors, so only those are scored."""
     logits, deltas = outputs["cls_logits"], outputs["bbox_regression"]
     centred = outputs["bbox_ctrness"] if fcos else []
     if not (
-        _is_usual(self, models.fcos if fcos else models.retinanet, self.topk_candidates)
-        and tensors.together(*logits, *deltas, *centred, *(level for image in anchors for level in image))
+        _is_usual(self, self.topk_candidates)
+        and together(*logits, *deltas, *centred, *(level for image in anchors for level in image))
         and tensors.are_sizes(sizes, len(anchors))
         and all(level.dim() == 3 and level.numel() and len(level) == len(anchors) for level in logits)
         and len({level.shape[2] for level in logits}) == 1
@@ -124,22 +125,11 @@ def _dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, f
     return _records(found, counted)
 
 
-def retinanet(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes) -> Records | None:
-    known = stock.has(self.box_coder, "BoxCoder.decode_single")
-    return _dense(self, outputs, anchors, sizes, fcos=False) if known else None
-
-
-def fcos(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes) -> Records | None:
-    known = stock.has(self.box_coder, "BoxLinearCoder.decode")
-    return _dense(self, outputs, anchors, sizes, fcos=True) if known else None
-
-
 def ssd(self: Any, outputs: Any, anchors: list[Tensor], sizes: Sizes) -> Records | None:
     logits, deltas = outputs["cls_logits"], outputs["bbox_regression"]
     if not (
-        _is_usual(self, models.ssd, self.topk_candidates)
-        and stock.has(self.box_coder, "BoxCoder.decode_single")
-        and tensors.together(logits, deltas, *anchors)
+        _is_usual(self, self.topk_candidates)
+        and together(logits, deltas, *anchors)
         and tensors.alike(*anchors)
         and tensors.are_sizes(sizes, len(anchors))
         and deltas.shape == (len(anchors), *anchors[0].shape) == (*logits.shape[:-1], 4)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torchvision.models import detection as models
+from torchvision.ops.focal_loss import sigmoid_focal_loss
 
-from roiops._adapters.torchvision import tensors
-from roiops._adapters.torchvision.detection import sampling, stock
+from roiops._adapters.serving import are_boxes, together, upload
+from roiops._adapters.torchvision.detection import sampling, tensors
 from roiops._adapters.torchvision.detection.matching import Targets
-from roiops._adapters.torchvision.tensors import upload
 
 _ALPHA = 0.25  # of the focal loss, whose gamma is 2
 
@@ -32,8 +32,8 @@ def _fit(targets: Targets, logits: Tensor, matches: list[Tensor]) -> bool:
     boxes, labels = ([target.get(key) for target in targets] for key in ("boxes", "labels"))
     tensor_lists: list[Any] = [*boxes, *labels, *matches]
     return (
-        tensors.together(logits, *tensor_lists)
-        and tensors.are_boxes(*boxes)
+        together(logits, *tensor_lists)
+        and are_boxes(*boxes)
         and len({target["boxes"].dtype for target in targets}) == 1
         and all(
             t["labels"].dtype is torch.int64 and t["labels"].shape == t["boxes"].shape[:1] for t in targets
@@ -52,10 +52,10 @@ def _truth(targets: Targets, matches: Tensor, background: int) -> tuple[Tensor, 
     return torch.cat([*labels, labels[0].new_full((1,), background)])[rows], rows
 
 
-def _focal(module: Any, logits: Tensor, wanted: Tensor) -> Tensor:
+def _focal(logits: Tensor, wanted: Tensor) -> Tensor:
     """The focal loss of each score. `wanted` holds flags."""
     if logits.dtype not in tensors.FULL:
-        return module.sigmoid_focal_loss(logits, wanted.to(logits.dtype))
+        return sigmoid_focal_loss(logits, wanted.to(logits.dtype))
     wrong = torch.where(wanted, -logits, logits)
     losses = functional.softplus(wrong, threshold=40) * wrong.sigmoid().square()
     return (losses * (1 - _ALPHA)).addcmul_(losses, wanted, value=2 * _ALPHA - 1)
@@ -63,25 +63,21 @@ def _focal(module: Any, logits: Tensor, wanted: Tensor) -> Tensor:
 
 def retinanet(self: Any, targets: Targets, outputs: Any, matches: list[Tensor]) -> Tensor | None:
     logits = outputs["cls_logits"]
-    if not (_fit(targets, logits, matches) and stock.has(models.retinanet, "sigmoid_focal_loss")):
+    if not _fit(targets, logits, matches):
         return None
     joined = torch.stack(matches)
     labels, found = _truth(targets, joined, 0)[0], joined >= 0
     anchors, sums = torch.arange(joined.shape[1], device=joined.device), []
     for image, scores in enumerate(logits):  # a whole batch would take gigabytes
         wanted = torch.zeros_like(scores, dtype=torch.bool).index_put_((anchors, labels[image]), found[image])
-        sums.append(_focal(models.retinanet, scores, wanted).sum(dim=1))
+        sums.append(_focal(scores, wanted).sum(dim=1))
     losses = torch.stack(sums).masked_fill_(joined == self.BETWEEN_THRESHOLDS, 0).sum(dim=1)
     return (losses / found.sum(dim=1).clamp_(min=1)).mean()
 
 
 def fcos(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], matches: list[Tensor]) -> Any:
     logits = outputs["cls_logits"]
-    if not (
-        _fit(targets, logits, matches)
-        and stock.has(models.fcos, "sigmoid_focal_loss")
-        and stock.has(self.box_coder, "BoxLinearCoder.encode", "BoxLinearCoder.decode")
-    ):
+    if not _fit(targets, logits, matches):
         return None
     labels, rows = _truth(targets, torch.stack(matches), -1)
     found = torch.where(labels >= 0)
@@ -97,7 +93,7 @@ def fcos(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], match
     across, down = (before.minimum(after) / before.maximum(after)).unbind(dim=1)
     centred = outputs["bbox_ctrness"].squeeze(dim=2)[found]
     sums = {
-        "classification": _focal(models.fcos, logits, wanted).sum(),
+        "classification": _focal(logits, wanted).sum(),
         "bbox_regression": models.fcos.generalized_box_iou_loss(boxes, truth, reduction="sum"),
         "bbox_ctrness": functional.binary_cross_entropy_with_logits(
             centred, (across * down).sqrt(), reduction="sum"
@@ -108,11 +104,7 @@ def fcos(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], match
 
 def ssd(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], matches: list[Tensor]) -> Any:
     logits, deltas = outputs["cls_logits"], outputs["bbox_regression"]
-    if not (
-        _fit(targets, logits, matches)
-        and any(len(target["boxes"]) for target in targets)
-        and stock.has(self.box_coder, "BoxCoder.encode_single")
-    ):
+    if not (_fit(targets, logits, matches) and any(len(target["boxes"]) for target in targets)):
         return None
     labels, rows = _truth(targets, torch.stack(matches), 0)
     matched, truth = rows >= 0, torch.cat([target["boxes"] for target in targets])[rows.flatten()]
@@ -137,7 +129,7 @@ def ssd(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], matche
 
 def shared_and_union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor] | None:
     """The areas behind torchvision's IoU losses."""
-    if not (tensors.alike(first, second) and tensors.are_boxes(first)):
+    if not (tensors.alike(first, second) and are_boxes(first)):
         return None
     sides = first[:, 2:].minimum(second[:, 2:]) - first[:, :2].maximum(second[:, :2])
     every = torch.stack([sides.relu(), first[:, 2:] - first[:, :2], second[:, 2:] - second[:, :2]])

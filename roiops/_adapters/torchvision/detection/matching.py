@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torchvision.models import detection as models
-from torchvision.ops import boxes as box_ops
 
-from roiops._adapters.torchvision import tensors
-from roiops._adapters.torchvision.detection import stock
+from roiops._adapters.serving import are_boxes, together, upload
+from roiops._adapters.torchvision.detection import tensors
 from roiops._ops.boxes.box_iou import box_iou
 from roiops._ops.boxes.match_boxes import match_boxes
 
@@ -19,15 +18,11 @@ Targets = list[dict[str, Tensor]]
 _PAIRS = 2**21  # of a cell and a true box that FCOS compares at once, at about 50 bytes each
 
 
-def _is_usual(matcher: Any, similarity: Any, kind: str = "Matcher") -> bool:
+def _is_usual(matcher: Any) -> bool:
     return (
-        stock.has(matcher, f"{kind}.__call__", "Matcher.set_low_quality_matches_")
-        and stock.has(models._utils.Matcher, "Matcher.__call__")
-        and (matcher.BELOW_LOW_THRESHOLD, matcher.BETWEEN_THRESHOLDS) == (-1, -2)
+        (matcher.BELOW_LOW_THRESHOLD, matcher.BETWEEN_THRESHOLDS) == (-1, -2)
         and tensors.are_numbers(matcher.low_threshold, matcher.high_threshold)
         and matcher.low_threshold <= matcher.high_threshold
-        and stock.matches(similarity, "box_iou")
-        and stock.has(box_ops, "_box_inter_union", "box_area")
     )
 
 
@@ -35,7 +30,7 @@ def _can_match(boxes: list[Tensor], truth: list[Tensor]) -> bool:
     """If both sides are in half precision, torchvision's IoU is coarser than ours."""
     return (
         len(boxes) == len(truth)
-        and tensors.are_boxes(*boxes, *truth)
+        and are_boxes(*boxes, *truth)
         and all(map(len, boxes))
         and all(a.dtype in tensors.FULL or b.dtype in tensors.FULL for a, b in zip(boxes, truth, strict=True))
     )
@@ -53,7 +48,7 @@ def _matches(matcher: Any, boxes: Tensor, truth: Tensor) -> Tensor:
 
 def rpn(self: Any, anchors: list[Tensor], targets: Targets) -> tuple[list[Tensor], list[Tensor]] | None:
     truths = [target["boxes"] for target in targets]
-    if not (_is_usual(self.proposal_matcher, self.box_similarity) and _can_match(anchors, truths)):
+    if not (_is_usual(self.proposal_matcher) and _can_match(anchors, truths)):
         return None
     labels, matched = [], []
     for boxes, truth in zip(anchors, truths, strict=True):
@@ -65,8 +60,9 @@ def rpn(self: Any, anchors: list[Tensor], targets: Targets) -> tuple[list[Tensor
 
 
 def rcnn(self: Any, proposals: list[Tensor], truths: list[Tensor], classes: list[Tensor]) -> Any:
-    usual = _is_usual(self.proposal_matcher, models.roi_heads.box_ops.box_iou)
-    if not (usual and _can_match(proposals, truths) and len(classes) == len(truths)):
+    if not (
+        _is_usual(self.proposal_matcher) and _can_match(proposals, truths) and len(classes) == len(truths)
+    ):
         return None
     indices, labels = [], []
     for boxes, truth, known in zip(proposals, truths, classes, strict=True):
@@ -81,9 +77,7 @@ def rcnn(self: Any, proposals: list[Tensor], truths: list[Tensor], classes: list
 
 def retinanet(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor]) -> Any:
     truths = [target["boxes"] for target in targets]
-    if not (
-        _is_usual(self.proposal_matcher, models.retinanet.box_ops.box_iou) and _can_match(anchors, truths)
-    ):
+    if not (_is_usual(self.proposal_matcher) and _can_match(anchors, truths)):
         return None
     matches = [_matches(self.proposal_matcher, *pair) for pair in zip(anchors, truths, strict=True)]
     return self.head.compute_loss(targets, outputs, anchors, matches)
@@ -103,7 +97,7 @@ def fcos(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], level
     truths = [target["boxes"] for target in targets]
     if not (
         len(anchors) == len(truths)
-        and tensors.are_boxes(*anchors, *truths)
+        and are_boxes(*anchors, *truths)
         and tensors.alike(*anchors)
         and len({truth.dtype for truth in truths}) == 1
         and any(counts := [len(truth) for truth in truths])
@@ -115,7 +109,7 @@ def fcos(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], level
     radii, least, most = self.center_sampling_radius * sides, sides * 4, sides * 8
     least[..., : levels[0]].zero_()
     most[..., -levels[-1] :].fill_(math.inf)
-    rows = tensors.upload(tensors.padded_rows(counts), cells.device)
+    rows = upload(tensors.padded_rows(counts), cells.device)
     low, high = functional.pad(torch.cat(truths).detach().T, (0, 1))[:, rows, None].chunk(2)  # with points
     centres, (widths, heights) = (low + high) / 2, high - low
     ranks = 1e8 - widths * heights  # rounded as in torchvision, where areas within 8 of each other may tie
@@ -136,7 +130,7 @@ def _forced_matches(self: Any, anchors: Tensor, truth: Tensor) -> Tensor:
     if not truth.numel():
         return anchors.new_full((len(anchors),), -1, dtype=torch.int64)
     if not _can_match([anchors], [truth]):
-        return self.proposal_matcher(box_ops.box_iou(truth, anchors))
+        return self.proposal_matcher(models.ssd.box_ops.box_iou(truth, anchors))
     best = box_iou(truth.detach(), anchors.detach()).argmax(dim=1)
     claims = torch.arange(len(truth), device=truth.device)  # the last claim wins, as on torchvision's CPU
     matches = _matches(self.proposal_matcher, anchors, truth)
@@ -161,10 +155,11 @@ def ssd(self: Any, images: Any, targets: Targets | None) -> Any:
         self.training
         and isinstance(targets, (list, tuple))
         and isinstance(images, (list, tuple, Tensor))
-        and tensors.are_boxes(*(target["boxes"] for target in targets))
-        and tensors.together(*images)
+        and are_boxes(*(target["boxes"] for target in targets))
+        and together(*images)
         and all(image.dim() == 3 for image in images)
-        and _is_usual(self.proposal_matcher, models.ssd.box_ops.box_iou, "SSDMatcher")
+        and type(self.proposal_matcher) is models._utils.SSDMatcher  # or its `super()` could be anything
+        and _is_usual(self.proposal_matcher)
     ):
         return None
     batch, resized = self.transform(images, targets)

@@ -7,23 +7,24 @@ import torch
 from torch import Tensor
 from torchvision.models.detection import rpn as theirs
 
-from roiops._adapters.torchvision import tensors
-from roiops._adapters.torchvision.detection import candidates, coding, stock
-from roiops._adapters.torchvision.tensors import Sizes, pick, upload
+from roiops._adapters import known
+from roiops._adapters.serving import needs_grad, together, upload
+from roiops._adapters.torchvision.conventions import nms_threshold
+from roiops._adapters.torchvision.detection import candidates, coding, tensors
+from roiops._adapters.torchvision.detection.tensors import Sizes, pick
 from roiops._ops.nms.propose import propose
 from roiops._runtime import native, torch_private
 
-_STEPS = ("RegionProposalNetwork.filter_proposals", "RegionProposalNetwork._get_top_n_idx")
+_ANCHORS = "torchvision.models.detection.anchor_utils:AnchorGenerator.forward"
 
 
 def join_levels(logits: list[Tensor], deltas: list[Tensor]) -> tuple[Tensor, Tensor] | None:
     if not (
-        tensors.together(*logits, *deltas)
+        together(*logits, *deltas)
         and all(level.dim() == 4 for level in (*logits, *deltas))
         and len({level.shape[1] for level in logits}) == 1
         and [(b, 4 * a, h, w) for b, a, h, w in (level.shape for level in logits)]
         == [d.shape for d in deltas]
-        and stock.has(theirs, "permute_and_flatten")
     ):
         return None
     scores, codes = (torch.cat([level.flatten(2).mT for level in each], dim=1) for each in (logits, deltas))
@@ -56,8 +57,8 @@ def _can_fuse(self: Any, deltas: Tensor, levels: list[int]) -> bool:
         and len(levels) <= native.core.max_levels
         and self.min_size >= 0
         and coding.is_unweighted(self.box_coder)
-        and stock.has(generator, "AnchorGenerator.forward")
-        and not torch_private.has_forward_hooks(generator)
+        and not known.difference_at(generator, "forward", _ANCHORS)
+        and not torch_private.has_hooks(generator)
     )
 
 
@@ -67,7 +68,15 @@ def _fused(
     before, after = (min(int(most), sum(levels)) for most in (self.pre_nms_top_n(), self.post_nms_top_n()))
     shared, edges = anchors[0].to(deltas.dtype), upload(sizes, deltas.device, deltas.dtype)
     boxes, scores, counts = propose(
-        shared, logits, deltas, edges, before, after, self.nms_thresh, self.min_size, levels
+        shared,
+        logits,
+        deltas,
+        edges,
+        before,
+        after,
+        nms_threshold(shared, self.nms_thresh),
+        self.min_size,
+        levels,
     )
     # A box below the threshold can have suppressed only worse ones, so the threshold may come last.
     passed = (scores.sigmoid() >= self.score_thresh).cumprod(dim=1).sum(dim=1)
@@ -77,12 +86,10 @@ def _fused(
 def rpn(self: Any, images: Any, features: dict[str, Tensor], targets: Any) -> Any:
     most = (self.pre_nms_top_n(), self.post_nms_top_n())
     if not (
-        tensors.together(*features.values())
+        together(*features.values())
         and (targets is not None or not self.training)
-        and candidates.is_usual(theirs, self.score_thresh, self.nms_thresh, *most)
+        and candidates.is_usual(self.score_thresh, self.nms_thresh, *most)
         and tensors.are_numbers(self.min_size)
-        and stock.has(self, *_STEPS)
-        and stock.has(self.box_coder, "BoxCoder.decode", "BoxCoder.decode_single")
     ):
         return None
     maps, sizes = list(features.values()), images.image_sizes
@@ -92,13 +99,13 @@ def rpn(self: Any, images: Any, features: dict[str, Tensor], targets: Any) -> An
     batch, count = len(anchors), sum(levels)
     if (
         tensors.alike(*anchors)
-        and tensors.together(logits, deltas, *anchors)
+        and together(logits, deltas, *anchors)
         and tensors.are_sizes(sizes, batch)
         and (anchors[0].shape, logits.numel(), deltas.numel())
         == ((count, 4), batch * count, batch * count * 4)
     ):
         scores, codes = logits.detach().reshape(batch, count), deltas.detach().reshape(batch, count, 4)
-        select = _fused if _can_fuse(self, codes, levels) and not tensors.needs_grad(*anchors) else _in_steps
+        select = _fused if _can_fuse(self, codes, levels) and not needs_grad(*anchors) else _in_steps
         boxes = select(self, scores, codes, anchors, sizes, levels)
     else:
         every = self.box_coder.decode(deltas.detach(), anchors).view(batch, -1, 4)

@@ -6,18 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roiops._adapters.torchvision import tensors
-from roiops._adapters.torchvision.detection import stock
-from roiops._adapters.torchvision.tensors import upload
+from roiops._adapters.serving import together, upload
+from roiops._adapters.torchvision.detection import tensors
 
 
 def is_usual(sampler: Any, labels: list[Tensor]) -> bool:
     return (
-        stock.has(sampler, "BalancedPositiveNegativeSampler.__call__")
-        and tensors.are_counts(sampler.batch_size_per_image)
+        tensors.are_counts(sampler.batch_size_per_image)
         and tensors.are_numbers(sampler.positive_fraction)
         and 0 <= sampler.positive_fraction <= 1
-        and tensors.together(*labels)
+        and together(*labels)
         and all(each.dim() == 1 and len(each) for each in labels)
     )
 

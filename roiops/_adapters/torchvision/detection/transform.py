@@ -8,14 +8,11 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from torchvision.models.detection import transform as theirs
 
-from roiops._adapters.torchvision import tensors
-from roiops._adapters.torchvision.detection import stock
-from roiops._adapters.torchvision.tensors import Sizes, upload
+from roiops._adapters.serving import are_boxes, together, upload
+from roiops._adapters.torchvision.detection import tensors
+from roiops._adapters.torchvision.detection.tensors import Sizes
 
 Record = dict[str, Any]  # an image's targets or detections
-_STEPS = [
-    f"GeneralizedRCNNTransform.{name}" for name in ("normalize", "resize", "batch_images", "max_by_axis")
-]
 
 
 def _can_rescale(records: list[Record]) -> bool:
@@ -23,9 +20,8 @@ def _can_rescale(records: list[Record]) -> bool:
         return False
     boxes, points = ([each[key] for each in records if key in each] for key in ("boxes", "keypoints"))
     return (
-        stock.has(theirs, "resize_boxes", "resize_keypoints")
-        and tensors.are_boxes(*boxes)
-        and tensors.together(*boxes, *points)
+        are_boxes(*boxes)
+        and together(*boxes, *points)
         and all(each.shape[2:] == (3,) and each.is_floating_point() for each in points)
         and all(len({each.dtype for each in group}) <= 1 for group in (boxes, points))
     )
@@ -49,13 +45,11 @@ def _rescale(records: list[Record], before: Sizes, after: Sizes) -> None:
 def _can_prepare(self: Any, images: list[Tensor]) -> bool:
     statistics = (self.image_mean, self.image_std)
     return (
-        tensors.together(*images)
+        together(*images)
         and all(image.dim() == 3 and image.numel() and image.is_floating_point() for image in images)
         and len({(len(image), image.dtype) for image in images}) == 1
         and all(isinstance(each, (list, tuple)) and len(each) == len(images[0]) for each in statistics)
         and tensors.are_numbers(*self.image_mean, *self.image_std)
-        and stock.has(self, *_STEPS)
-        and stock.has(theirs, "_resize_image_and_masks")
     )
 
 
@@ -63,7 +57,7 @@ def _resizing(self: Any, image: Tensor) -> dict[str, Any]:
     """The arguments of `interpolate`."""
     shorter = self.min_size[-1]
     if self.training:
-        if len(self.min_size) == 1 and stock.has(self, "GeneralizedRCNNTransform.torch_choice"):
+        if len(self.min_size) == 1:
             torch.empty(1).uniform_()  # torchvision draws a number even where there is no choice
         else:
             shorter = self.torch_choice(self.min_size)
@@ -123,8 +117,10 @@ def prepare(self: Any, given: Any, targets: Any) -> tuple[Any, list[Record] | No
 
 
 def restore(self: Any, result: list[Record], sizes: Sizes, original_sizes: Sizes) -> list[Record] | None:
+    if self.training:
+        return result
     known = all(tensors.are_sizes(each, len(result)) for each in (sizes, original_sizes))
-    if self.training or not known or not _can_rescale(result):
+    if not known or not _can_rescale(result):
         return None
     _rescale(result, sizes, original_sizes)
     for found, size in zip(result, original_sizes, strict=True):

@@ -1,4 +1,4 @@
-"""Which tensors and settings the detectors' new code takes, and how small values reach the device."""
+"""The settings that the replacements take, and a batch of unequal parts as one tensor."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,36 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roiops._adapters.torchvision import serving
+from roiops._adapters.serving import together
 
 FULL = (torch.float32, torch.float64)
 Sizes = Sequence[Sequence[int]]  # each image's height and width
 
 
-def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Unlike `torch.tensor(values, device=device)`, this does not wait for the device to finish its work."""
-    host = torch.as_tensor(values, dtype=dtype, device="cpu")
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
-
-
-def together(*tensors: Any) -> bool:
-    """Whether these are one or more ordinary tensors on one of our devices."""
-    return serving.plain(*tensors) and len({tensor.device for tensor in tensors}) == 1
-
-
 def alike(*tensors: Any) -> bool:
-    """Whether they also have one shape and dtype."""
+    """Whether these are ordinary tensors of one device, shape and dtype."""
     return together(*tensors) and len({(tensor.shape, tensor.dtype) for tensor in tensors}) == 1
-
-
-def are_boxes(*tensors: Any) -> bool:
-    return together(*tensors) and all(
-        tensor.shape[1:] == (4,) and tensor.is_floating_point() for tensor in tensors
-    )
-
-
-def needs_grad(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def are_numbers(*values: Any) -> bool:

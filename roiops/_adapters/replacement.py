@@ -1,0 +1,188 @@
+"""The kinds of row in an adapter's table."""
+
+import functools
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roiops._adapters import known, serving
+from roiops._adapters.imports import STAND_IN
+
+# What became of a call. `known.difference` gives the other reasons for passing one on.
+SERVED, RECORDED, DECLINED = (
+    "served",
+    "it was traced, exported or transformed",
+    "its input or settings are not ours",
+)
+
+
+class NotServed(NotImplementedError):
+    """A compiled op, or an option of one, that we do not have. It is raised before anything is written."""
+
+
+class Replacement:
+    """Stands for the function `module:name`, and counts what became of its calls."""
+
+    stands_in = False
+
+    def __init__(self, name: str, ours: Callable[..., Any]) -> None:
+        self.name, self.ours = name, ours
+        self.module, _, self.attribute = name.partition(":")
+        self.calls: Counter[str] = Counter()
+
+    def apply(self, module: ModuleType, changes: ExitStack) -> None:
+        """Makes the change, and leaves in `changes` what takes it back."""
+        raise NotImplementedError
+
+
+class Function(Replacement):
+    """Gives a Python function or method new code in place, so that every reference to it follows.
+
+    Ours takes the same arguments. It returns None, before it has changed anything, to pass a call on. It runs
+    only while the function, and each function of its library that it calls by name or on `self`, is known.
+
+    Args:
+        absorbs: the other functions whose work ours does, each by its path from an argument or the module.
+        leaves: the paths of the calls that ours makes too, or does not serve. A user may change those.
+        eager: whether to pass on calls under `torch.compile` and `torch.func`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        ours: Callable[..., Any],
+        absorbs: Mapping[str, str] = {},
+        leaves: tuple[str, ...] = (),
+        eager: bool = False,
+    ) -> None:
+        super().__init__(name, ours)
+        self.absorbs, self.leaves, self.eager = absorbs, leaves, eager
+
+    def find(self, module: ModuleType) -> Any:
+        """The library's own function, even from under a wrapper, or None."""
+        found = functools.reduce(
+            lambda owner, step: getattr(owner, step, None), self.attribute.split("."), module
+        )
+        found = inspect.unwrap(found, stop=lambda each: known.name_of(each) == self.name)  # type: ignore[arg-type]
+        return found if type(found) is FunctionType and known.name_of(found) == self.name else None
+
+    def apply(self, module: ModuleType, changes: ExitStack) -> None:
+        function = self.find(module)
+        if function is not None and (theirs := function.__code__) not in known.ORIGINAL_CODE:
+            function.__code__ = ours = _detour(self, function, theirs, repr(function.__defaults__)).code
+            changes.callback(lambda: function.__code__ is ours and setattr(function, "__code__", theirs))
+
+
+class _Detour:
+    """The new code of one function, and a copy of the function with its own."""
+
+    def __init__(self, row: Function, function: FunctionType, theirs: CodeType, _defaults: str) -> None:
+        self.row = row
+        self.original = FunctionType(theirs, function.__globals__, None, None, function.__closure__)
+        bare = inspect.signature(self.original)
+        for attribute in ("__qualname__", "__defaults__", "__kwdefaults__"):
+            setattr(self.original, attribute, getattr(function, attribute))
+        self.absorbs: known.Calls = ()
+        self.of_arguments: list[tuple[int, str, str]] = []
+        for path, name in row.absorbs.items():
+            root, _, rest = path.partition(".")
+            if root != "self" and root in bare.parameters:
+                self.of_arguments.append((list(bare.parameters).index(root), rest, name))
+            else:
+                self.absorbs += ((path, name),)
+        self.code = _compiled(theirs, bare, len(DETOURS))
+        known.ORIGINAL_CODE[self.code] = theirs
+        DETOURS.append(self)
+
+    def serve(self, *arguments: Any, **options: Any) -> Any:
+        row = self.row
+        if serving.is_recording() or (row.eager and not serving.is_eager()):
+            reason = RECORDED
+        else:
+            first = arguments[0] if arguments else None
+            reason = known.difference(self.original, row.name, first, self.absorbs, row.leaves)
+            for position, path, name in self.of_arguments:
+                reason = reason or known.difference_at(arguments[position], path, name)
+        result = None if reason else row.ours(*arguments, **options)
+        if not torch.compiler.is_compiling():
+            row.calls[reason or (DECLINED if result is None else SERVED)] += 1
+        return result
+
+
+DETOURS: list[_Detour] = []
+_detour = functools.cache(_Detour)  # the same code each time, for which torch.compile keeps its graphs
+
+
+def _compiled(theirs: CodeType, signature: inspect.Signature, index: int) -> CodeType:
+    """Code of one line. It runs with the function's globals and defaults, so it imports what it needs.
+
+    It claims the place of `theirs` in the source, which `inspect`, and so TorchScript, then still read. It
+    calls the original itself, since torch.compile would compile a shared caller again for each function.
+    """
+    passed = ", ".join(
+        f"{name}={name}" if each.kind is each.KEYWORD_ONLY else str(each)
+        for name, each in signature.parameters.items()
+    )
+    cells = ", ".join(theirs.co_freevars)
+    source = (
+        f"def outer({cells}):\n def {theirs.co_name}{signature}: {f'nonlocal {cells}; ' if cells else ''}"
+        f"from {__name__} import DETOURS; _ours = DETOURS[{index}].serve({passed}); "
+        f"return DETOURS[{index}].original({passed}) if _ours is None else _ours"
+    )
+    *_, code = known.nested_code(compile(source, theirs.co_filename, "exec", dont_inherit=True))
+    return code.replace(co_firstlineno=theirs.co_firstlineno)
+
+
+class Compiled(Replacement):
+    """Takes the place of a function in a compiled module. Ours raises `NotServed` to pass a call on."""
+
+    def apply(self, module: ModuleType, changes: ExitStack) -> None:
+        theirs = getattr(module, self.attribute, None)
+        if theirs is None or known.name_of(theirs) != known.COMPILED:
+            return
+
+        def either(*arguments: Any, **options: Any) -> Any:
+            if serving.plain(*(each for each in (*arguments, *options.values()) if isinstance(each, Tensor))):
+                try:
+                    result = self.ours(*arguments, **options)
+                except NotServed:
+                    pass
+                else:
+                    self.calls[SERVED] += 1
+                    return result
+            self.calls[DECLINED] += 1
+            return theirs(*arguments, **options)
+
+        _put(vars(module), self.attribute, either, changes)
+
+
+class StandIn(Replacement):
+    """Takes the place of a compiled module that is missing or does not load. Ours finds its functions."""
+
+    stands_in = True
+
+    def apply(self, module: ModuleType, changes: ExitStack) -> None:
+        if getattr(module.__spec__, "origin", None) == STAND_IN:
+            vars(module)["__getattr__"] = self.ours
+            changes.callback(sys.modules.pop, self.module, None)
+            package, _, name = self.module.rpartition(".")
+            if package:
+                changes.callback(vars(sys.modules[package]).pop, name, None)
+
+
+def _put(names: dict[str, Any], name: str, ours: Any, changes: ExitStack) -> None:
+    before = {name: names[name]} if name in names else {}
+
+    def restore() -> None:
+        if names.get(name) is ours:  # or else the user has put their own there since
+            names.update(before) if before else names.pop(name)
+
+    names[name] = ours
+    changes.callback(restore)
