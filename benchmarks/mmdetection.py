@@ -6,6 +6,7 @@ and the original layers on our kernels too.
 
 from collections.abc import Callable
 from importlib import import_module
+from inspect import isbuiltin
 from statistics import median
 from typing import Any
 
@@ -62,7 +63,7 @@ _CASES: dict[str, Callable[[], Call]] = {
 
 
 def _milliseconds(call: Call) -> dict[str, float]:
-    compiled = {"mmcv's kernels": Side(call)} if "nms" in vars(import_module("mmcv._ext")) else {}
+    compiled = {"mmcv's kernels": Side(call)} if isbuiltin(import_module("mmcv._ext").nms) else {}
     sides = {
         **compiled,
         "`link-mmcv`": Side(call, lambda: Patch(MMCV[:2])),

@@ -83,7 +83,7 @@ def _definitions(source: str) -> dict[Any, ast.FunctionDef]:
     except SyntaxError:
         return {}
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    nodes = {(min(each.lineno for each in (f, *f.decorator_list)), f.name): f for f in functions}
+    nodes = {(f.decorator_list[0].lineno if f.decorator_list else f.lineno, f.name): f for f in functions}
     found = ((code, nodes.get((code.co_firstlineno, code.co_name))) for code in nested_code(module))
     return {(code.co_firstlineno, _instructions(code)): node for code, node in found if node}
 
@@ -110,7 +110,7 @@ class _Inspection:
         self._methods: dict[str, str] = {}
         reason = self._follow(function, name, absorbs, leaves)
         of_modules = [
-            (owner.__name__, attribute)
+            (vars(owner)["__name__"], attribute)
             for owner, attribute, value in self._reads.values()
             if isinstance(owner, (_Globals, ModuleType)) and type(value) is FunctionType
         ]

@@ -67,17 +67,17 @@ class Function(Replacement):
 
     def find(self, module: ModuleType) -> Any:
         """The library's own function, even from under a wrapper, or None."""
-        found = functools.reduce(
-            lambda owner, step: getattr(owner, step, None), self.attribute.split("."), module
-        )
-        found = inspect.unwrap(found, stop=lambda each: known.name_of(each) == self.name)  # type: ignore[arg-type]
+        found: Any = module
+        for step in self.attribute.split("."):
+            found = getattr(found, step, None)
+        found = inspect.unwrap(found, stop=lambda each: known.name_of(each) == self.name)
         return found if type(found) is FunctionType and known.name_of(found) == self.name else None
 
     def apply(self, module: ModuleType, changes: ExitStack) -> None:
         function = self.find(module)
         if function is not None and (theirs := function.__code__) not in known.ORIGINAL_CODE:
-            function.__code__ = ours = _detour(self, function, theirs, repr(function.__defaults__)).code
-            changes.callback(lambda: function.__code__ is ours and setattr(function, "__code__", theirs))
+            code = _detour(self, function, theirs, repr(function.__defaults__)).code
+            _put(function, "__code__", code, theirs, changes)
 
 
 class _Detour:
@@ -160,7 +160,7 @@ class Compiled(Replacement):
             self.calls[DECLINED] += 1
             return theirs(*arguments, **options)
 
-        _put(vars(module), self.attribute, either, changes)
+        _put(module, self.attribute, either, theirs, changes)
 
 
 class StandIn(Replacement):
@@ -177,12 +177,7 @@ class StandIn(Replacement):
                 changes.callback(vars(sys.modules[package]).pop, name, None)
 
 
-def _put(names: dict[str, Any], name: str, ours: Any, changes: ExitStack) -> None:
-    before = {name: names[name]} if name in names else {}
-
-    def restore() -> None:
-        if names.get(name) is ours:  # or else the user has put their own there since
-            names.update(before) if before else names.pop(name)
-
-    names[name] = ours
-    changes.callback(restore)
+def _put(owner: Any, name: str, ours: Any, theirs: Any, changes: ExitStack) -> None:
+    """If the user puts their own there in the meantime, that stays."""
+    setattr(owner, name, ours)
+    changes.callback(lambda: setattr(owner, name, theirs) if getattr(owner, name, None) is ours else None)

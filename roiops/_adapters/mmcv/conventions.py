@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 
 from roiops._adapters.replacement import NotServed
+from roiops._ops.nms.nms import batched_nms, nms
+from roiops._ops.nms.soft_nms import soft_nms
 from roiops._runtime.native import work_dtype
 
 
@@ -42,7 +44,33 @@ def rotated_boxes(boxes: Tensor, clockwise: bool = True) -> Tensor:
     return torch.cat([centres, sides * sides[..., :1].sign(), -degrees if clockwise else degrees], dim=-1)
 
 
-def just_below(threshold: float, dtype: torch.dtype) -> float:
+def _just_below(threshold: float, dtype: torch.dtype) -> float:
     """A value of `dtype` is above this if and only if it is `threshold` or more."""
     kind = np.float64 if dtype is torch.float64 else np.float32
     return float(np.nextafter(kind(threshold), kind(-np.inf)))
+
+
+def soften(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    iou_threshold: float,
+    sigma: float,
+    min_score: float,
+    method: str,
+    offset: int,
+) -> tuple[Tensor, Tensor]:
+    """mmcv's Soft-NMS decays at an IoU equal to the threshold, and keeps a score equal to `min_score`."""
+    boxes, scores, dtype = continuous(boxes, offset), working(scores), work_dtype(boxes, scores)
+    above, least = max(_just_below(iou_threshold, dtype), 0.0), _just_below(min_score, dtype)
+    if method != "naive":
+        keep, new_scores = soft_nms(boxes, scores, above, method, sigma, least, classes)
+    elif min_score > 0 and iou_threshold > 0:
+        keep = nms(boxes, scores, above) if classes is None else batched_nms(boxes, scores, classes, above)
+        keep = keep[scores[keep].to(dtype) > least]
+        new_scores = scores[keep]
+    else:
+        raise lacking('softnms with method="naive" and a min_score or iou_threshold of 0 or less')
+    if not len(keep):  # it takes the best box whatever its score
+        new_scores, keep = scores.max(dim=0, keepdim=True)
+    return keep, new_scores

@@ -4,11 +4,11 @@ The dispatcher cannot take a kernel away while another thread calls the op. So o
 for good, and pass every call on while the patch is off.
 """
 
-import inspect
 import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -22,88 +22,42 @@ from roiops._ops.boxes.box_iou_rotated import box_iou_rotated
 from roiops._ops.pooling.roi_pool import in_output_order
 from roiops._runtime import torch_private
 
-# These have the argument names of torchvision's schemas, and return None to pass a call on.
+_OURS = torch.ops.roiops
+
+# Each takes the arguments of torchvision's op, and returns None to pass a call on.
 
 
-def _nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor | None:
-    return (
-        torch.ops.roiops.nms(dets, scores, nms_threshold(dets, iou_threshold)) if iou_threshold >= 0 else None
-    )
+def _nms(dets: Tensor, scores: Tensor, threshold: float) -> Tensor | None:
+    return _OURS.nms(dets, scores, nms_threshold(dets, threshold)) if threshold >= 0 else None
 
 
-def _roi_pool(
-    input: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int
-) -> tuple[Tensor, Tensor] | None:
-    size = (pooled_height, pooled_width)
-    if not within_limits(size, spatial_scale):
-        return None
-    out, argmax = torch.ops.roiops.roi_pool_with_argmax([input], rois, size, False, [spatial_scale], 1.0)
+def _pooling(ours: Callable[..., Any]) -> Callable[..., Any]:
+    def pool(input: Tensor, rois: Tensor, scale: float, height: int, width: int, *sampling: Any) -> Any:
+        fits = within_limits((height, width), scale, *sampling[:1])
+        return ours(input, rois, (height, width), scale, *sampling) if fits else None
+
+    return pool
+
+
+def _roi_pool(input: Tensor, rois: Tensor, size: tuple[int, int], scale: float) -> tuple[Tensor, Tensor]:
+    out, argmax = _OURS.roi_pool_with_argmax([input], rois, size, False, [scale], 1.0)
     return out, in_output_order(argmax).contiguous()
 
 
-def _roi_align(
-    input: Tensor,
-    rois: Tensor,
-    spatial_scale: float,
-    pooled_height: int,
-    pooled_width: int,
-    sampling_ratio: int,
-    aligned: bool,
-) -> Tensor | None:
-    size = (pooled_height, pooled_width)
-    if not within_limits(size, spatial_scale, sampling_ratio):
+def _roi_align_backward(grad: Tensor, rois: Tensor, scale: float, *settings: Any) -> Tensor | None:
+    *size, images, channels, height, width, ratio, aligned = settings
+    if grad.shape[1:] != (channels, *size) or not within_limits(size, scale, ratio):
         return None
-    return torch.ops.roiops.roi_align(input, rois, size, spatial_scale, sampling_ratio, aligned)
+    return _OURS.roi_align_backward(grad, rois, (images, height, width), False, [scale], 1.0, ratio, aligned)[
+        0
+    ]
 
 
-def _roi_align_backward(
-    grad: Tensor,
-    rois: Tensor,
-    spatial_scale: float,
-    pooled_height: int,
-    pooled_width: int,
-    batch_size: int,
-    channels: int,
-    height: int,
-    width: int,
-    sampling_ratio: int,
-    aligned: bool,
-) -> Tensor | None:
-    size = (pooled_height, pooled_width)
-    if grad.shape[1:] != (channels, *size) or not within_limits(size, spatial_scale, sampling_ratio):
-        return None
-    return torch.ops.roiops.roi_align_backward(
-        grad, rois, (batch_size, height, width), False, [spatial_scale], 1.0, sampling_ratio, aligned
-    )[0]
-
-
-def _with_channels(out: Tensor) -> tuple[Tensor, Tensor]:
+def _with_channels(op: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, Tensor]:
     """torchvision's position-sensitive ops also give the channel that each value was read from."""
+    out = op(*arguments)
     channels = torch.arange(out.shape[1:].numel(), dtype=torch.int32, device=out.device)
     return out, channels.view(out.shape[1:]).expand_as(out).contiguous()
-
-
-def _ps_roi_pool(
-    input: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int
-) -> tuple[Tensor, Tensor] | None:
-    size = (pooled_height, pooled_width)
-    if not within_limits(size, spatial_scale):
-        return None
-    return _with_channels(torch.ops.roiops.ps_roi_pool(input, rois, size, spatial_scale))
-
-
-def _ps_roi_align(
-    input: Tensor,
-    rois: Tensor,
-    spatial_scale: float,
-    pooled_height: int,
-    pooled_width: int,
-    sampling_ratio: int,
-) -> tuple[Tensor, Tensor] | None:
-    size = (pooled_height, pooled_width)
-    if not within_limits(size, spatial_scale, sampling_ratio):
-        return None
-    return _with_channels(torch.ops.roiops.ps_roi_align(input, rois, size, spatial_scale, sampling_ratio))
 
 
 def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor | None:
@@ -119,12 +73,12 @@ _RECORDING_KEYS = (DispatchKey.Python, DispatchKey.Functionalize, DispatchKey.Pr
 
 
 class Kernel(Replacement):
-    """Overrides the op `torchvision::name` at these dispatch keys, if it has the arguments of ours."""
+    """Overrides the op `torchvision::name` at these dispatch keys, if it has these parameters."""
 
-    def __init__(self, name: str, ours: Callable[..., Any], keys: tuple[str, ...]) -> None:
+    def __init__(self, name: str, parameters: str, ours: Callable[..., Any], keys: tuple[str, ...]) -> None:
         super().__init__(f"torchvision:{name}", with_their_errors(ours))
         self.name, self._keys, self._on = f"torch.ops.torchvision.{name}", keys, False
-        self._parameters = list(inspect.signature(ours).parameters)
+        self._parameters = parameters.split()
         self._library: torch.library.Library | None = None  # the overrides last as long as this does
 
     def apply(self, module: ModuleType, changes: ExitStack) -> None:
@@ -169,12 +123,15 @@ class Kernel(Replacement):
         torch_private.hide_python_kernel(packet, key)
 
 
+_BINS = "rois spatial_scale pooled_height pooled_width"
+_BACKWARD = f"grad {_BINS} batch_size channels height width sampling_ratio aligned"
+_ps_roi_pool, _ps_roi_align = (partial(_with_channels, op) for op in (_OURS.ps_roi_pool, _OURS.ps_roi_align))
 TABLE = [
-    Kernel("nms", _nms, _DEVICE_KEYS),
-    Kernel("roi_pool", _roi_pool, _ALL_KEYS),
-    Kernel("roi_align", _roi_align, _ALL_KEYS),
-    Kernel("_roi_align_backward", _roi_align_backward, _DEVICE_KEYS),
-    Kernel("ps_roi_pool", _ps_roi_pool, _ALL_KEYS),
-    Kernel("ps_roi_align", _ps_roi_align, _ALL_KEYS),
-    Kernel("box_iou_rotated", _box_iou_rotated, _DEVICE_KEYS),
+    Kernel("nms", "dets scores iou_threshold", _nms, _DEVICE_KEYS),
+    Kernel("roi_pool", f"input {_BINS}", _pooling(_roi_pool), _ALL_KEYS),
+    Kernel("roi_align", f"input {_BINS} sampling_ratio aligned", _pooling(_OURS.roi_align), _ALL_KEYS),
+    Kernel("_roi_align_backward", _BACKWARD, _roi_align_backward, _DEVICE_KEYS),
+    Kernel("ps_roi_pool", f"input {_BINS}", _pooling(_ps_roi_pool), _ALL_KEYS),
+    Kernel("ps_roi_align", f"input {_BINS} sampling_ratio", _pooling(_ps_roi_align), _ALL_KEYS),
+    Kernel("box_iou_rotated", "boxes1 boxes2", _box_iou_rotated, _DEVICE_KEYS),
 ]

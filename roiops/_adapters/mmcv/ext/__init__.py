@@ -5,6 +5,8 @@ adds to the gradients of features and weights. Scratch tensors and step sizes ar
 """
 
 from collections.abc import Callable
+from inspect import getmodule, isfunction
+from types import ModuleType
 from typing import Any, NoReturn
 
 from roiops._adapters import MMCV_OPS
@@ -14,10 +16,10 @@ from roiops._adapters.mmcv.ext import (
     deform_conv,
     focal_loss,
     masked_conv,
-    overlaps,
     pooling,
     suppression,
     sync_bn,
+    vertices,
 )
 from roiops._adapters.replacement import Compiled, StandIn
 
@@ -27,42 +29,14 @@ def get_compiler_version() -> str:
     return "none: roiops stands in"
 
 
-def _by_name(*functions: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-    return {function.__name__: function for function in functions}
+def _public(*modules: ModuleType) -> dict[str, Callable[..., Any]]:
+    functions = (each for module in modules for each in vars(module).values() if getmodule(each) is module)
+    return {each.__name__: each for each in functions if isfunction(each) and each.__name__[0] != "_"}
 
 
-KERNELS = _by_name(
-    suppression.nms,
-    suppression.softnms,
-    suppression.nms_rotated,
-    overlaps.box_iou_rotated,
-    pooling.roi_align_forward,
-    pooling.roi_align_backward,
-    pooling.roi_align_rotated_forward,
-    pooling.roi_align_rotated_backward,
-)
+KERNELS = _public(suppression, pooling)
 # These are made of torch's and torchvision's ops.
-_FORMULAS = _by_name(
-    attention.ms_deform_attn_forward,
-    attention.ms_deform_attn_backward,
-    deform_conv.deform_conv_forward,
-    deform_conv.deform_conv_backward_input,
-    deform_conv.deform_conv_backward_parameters,
-    deform_conv.modulated_deform_conv_forward,
-    deform_conv.modulated_deform_conv_backward,
-    focal_loss.sigmoid_focal_loss_forward,
-    focal_loss.sigmoid_focal_loss_backward,
-    focal_loss.softmax_focal_loss_forward,
-    focal_loss.softmax_focal_loss_backward,
-    masked_conv.masked_im2col_forward,
-    masked_conv.masked_col2im_forward,
-    overlaps.diff_iou_rotated_sort_vertices_forward,
-    sync_bn.sync_bn_forward_mean,
-    sync_bn.sync_bn_forward_var,
-    sync_bn.sync_bn_forward_output,
-    sync_bn.sync_bn_backward_param,
-    sync_bn.sync_bn_backward_data,
-)
+_FORMULAS = _public(attention, deform_conv, focal_loss, masked_conv, sync_bn, vertices)
 _SERVED = {
     **KERNELS,
     **_FORMULAS,

@@ -15,36 +15,20 @@ def _require_average(pool_mode: int) -> None:
 
 
 def roi_align_forward(
-    input: Tensor,
-    rois: Tensor,
-    output: Tensor,
-    argmax_y: Tensor,
-    argmax_x: Tensor,
-    aligned_height: int,
-    aligned_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    pool_mode: int,
-    aligned: bool,
-) -> None:
+    input: Tensor, rois: Tensor, output: Tensor, argmax_y: Tensor, argmax_x: Tensor,
+    aligned_height: int, aligned_width: int, spatial_scale: float, sampling_ratio: int,
+    pool_mode: int, aligned: bool,
+) -> None:  # fmt: skip
     _require_average(pool_mode)
     size = (aligned_height, aligned_width)
     output.copy_(roi_align(input.detach(), rois, size, spatial_scale, sampling_ratio, bool(aligned)))
 
 
 def roi_align_backward(
-    grad_output: Tensor,
-    rois: Tensor,
-    argmax_y: Tensor,
-    argmax_x: Tensor,
-    grad_input: Tensor,
-    aligned_height: int,
-    aligned_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    pool_mode: int,
-    aligned: bool,
-) -> None:
+    grad_output: Tensor, rois: Tensor, argmax_y: Tensor, argmax_x: Tensor, grad_input: Tensor,
+    aligned_height: int, aligned_width: int, spatial_scale: float, sampling_ratio: int,
+    pool_mode: int, aligned: bool,
+) -> None:  # fmt: skip
     _require_average(pool_mode)
     grad_input += torch.ops.roiops.roi_align_backward(
         grad_output, rois, *layout_of([grad_input]), [spatial_scale], 1.0, sampling_ratio, bool(aligned)
@@ -62,32 +46,19 @@ def _in_cells(rois: Tensor, scale: float, aligned: bool, clockwise: bool) -> Ten
 
 
 def roi_align_rotated_forward(
-    input: Tensor,
-    rois: Tensor,
-    output: Tensor,
-    pooled_height: int,
-    pooled_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    aligned: bool,
-    clockwise: bool,
-) -> None:
+    input: Tensor, rois: Tensor, output: Tensor,
+    pooled_height: int, pooled_width: int, spatial_scale: float, sampling_ratio: int,
+    aligned: bool, clockwise: bool,
+) -> None:  # fmt: skip
     cells = _in_cells(rois, spatial_scale, aligned, clockwise)
     output.copy_(roi_align_rotated(input.detach(), cells, (pooled_height, pooled_width), 1.0, sampling_ratio))
 
 
 def roi_align_rotated_backward(
-    grad_output: Tensor,
-    rois: Tensor,
-    grad_input: Tensor,
-    /,  # mmcv's binding has these three names in another order than their meanings
-    pooled_height: int,
-    pooled_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    aligned: bool,
-    clockwise: bool,
-) -> None:
+    grad_output: Tensor, rois: Tensor, grad_input: Tensor, /,  # mmcv's binding mixes up these three names
+    pooled_height: int, pooled_width: int, spatial_scale: float, sampling_ratio: int,
+    aligned: bool, clockwise: bool,
+) -> None:  # fmt: skip
     cells = _in_cells(rois, spatial_scale, aligned, clockwise)
     grad_input += torch.ops.roiops.roi_align_rotated_backward(
         grad_output, cells, *layout_of([grad_input]), [1.0], 1.0, sampling_ratio

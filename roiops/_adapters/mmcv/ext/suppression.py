@@ -1,13 +1,12 @@
-"""NMS, Soft-NMS and rotated NMS."""
+"""NMS, Soft-NMS, and the IoU and NMS of rotated boxes."""
 
 import torch
 from torch import Tensor
 
-from roiops._adapters.mmcv.conventions import continuous, just_below, lacking, rotated_boxes, working
+from roiops._adapters.mmcv.conventions import continuous, lacking, rotated_boxes, soften
+from roiops._ops.boxes import box_iou_rotated as _box_iou_rotated
 from roiops._ops.nms import nms as _nms
 from roiops._ops.nms import nms_rotated as _nms_rotated
-from roiops._ops.nms import soft_nms as _soft_nms
-from roiops._runtime.native import work_dtype
 
 SOFT_METHODS = ("naive", "linear", "gaussian")
 
@@ -45,36 +44,6 @@ def softnms(
     return keep
 
 
-def soften(
-    boxes: Tensor,
-    scores: Tensor,
-    classes: Tensor | None,
-    iou_threshold: float,
-    sigma: float,
-    min_score: float,
-    method: str,
-    offset: int,
-) -> tuple[Tensor, Tensor]:
-    """mmcv's Soft-NMS decays at an IoU equal to the threshold, and keeps a score equal to `min_score`."""
-    boxes, scores, dtype = continuous(boxes, offset), working(scores), work_dtype(boxes, scores)
-    above, least = max(just_below(iou_threshold, dtype), 0.0), just_below(min_score, dtype)
-    if method != "naive":
-        keep, new_scores = _soft_nms.soft_nms(boxes, scores, above, method, sigma, least, classes)
-    elif min_score > 0 and iou_threshold > 0:
-        keep = (
-            _nms.nms(boxes, scores, above)
-            if classes is None
-            else _nms.batched_nms(boxes, scores, classes, above)
-        )
-        keep = keep[scores[keep].to(dtype) > least]
-        new_scores = scores[keep]
-    else:
-        raise lacking('softnms with method="naive" and a min_score or iou_threshold of 0 or less')
-    if not len(keep):  # it takes the best box whatever its score
-        new_scores, keep = scores.max(dim=0, keepdim=True)
-    return keep, new_scores
-
-
 def nms_rotated(
     dets: Tensor,
     scores: Tensor,
@@ -88,3 +57,13 @@ def nms_rotated(
     if not dets.numel():
         return dets.new_empty(0, dtype=torch.int64)
     return _nms_rotated.nms_rotated(rotated_boxes(dets.detach()[:, :5]), scores, iou_threshold)
+
+
+def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
+    """As mmcv's on the CPU, it reads five columns. MMRotate's scoring passes scores in a sixth."""
+    if mode_flag not in (0, 1):
+        raise lacking(f"box_iou_rotated with mode_flag {mode_flag}")
+    if ious.numel():
+        over = "first" if mode_flag else "union"
+        first, second = (rotated_boxes(each.detach()[:, :5]) for each in (boxes1, boxes2))
+        ious.copy_(_box_iou_rotated.box_iou_rotated(first, second, bool(aligned), over).view_as(ious))

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops._adapters.mmcv.conventions import continuous, rotated_boxes
-from roiops._adapters.mmcv.ext.suppression import soften
+from roiops._adapters.mmcv.conventions import continuous, rotated_boxes, soften
 from roiops._adapters.serving import together
 from roiops._ops.nms import nms as _nms
 from roiops._ops.nms import nms_rotated as _nms_rotated

@@ -1,24 +1,13 @@
-"""The IoU of rotated boxes, and the one compiled step of mmcv's differentiable form of it."""
+"""The one compiled step of mmcv's differentiable IoU. It runs where a user has changed the other steps."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from roiops._adapters.mmcv.conventions import lacking, rotated_boxes, working
-from roiops._ops.boxes import box_iou_rotated as _box_iou_rotated
+from roiops._adapters.mmcv.conventions import working
 
 _CORNERS = 8  # of both boxes, and the most that their overlap has
-
-
-def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
-    """As mmcv's on the CPU, it reads five columns. MMRotate's scoring passes scores in a sixth."""
-    if mode_flag not in (0, 1):
-        raise lacking(f"box_iou_rotated with mode_flag {mode_flag}")
-    if ious.numel():
-        over = "first" if mode_flag else "union"
-        first, second = (rotated_boxes(each.detach()[:, :5]) for each in (boxes1, boxes2))
-        ious.copy_(_box_iou_rotated.box_iou_rotated(first, second, bool(aligned), over).view_as(ious))
 
 
 def diff_iou_rotated_sort_vertices_forward(vertices: Tensor, mask: Tensor, num_valid: Tensor) -> Tensor:
