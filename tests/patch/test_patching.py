@@ -77,7 +77,7 @@ assert torch.ops.torchvision.nms(torch.ones(2, 4), torch.tensor([torch.nan, 1]),
 def test_patch_imports_no_library_and_reaches_those_imported_later():
     script = """
 import sys, torch, roiops
-modules, finders = set(sys.modules), list(sys.meta_path)
+modules = set(sys.modules)
 patch = roiops.patch()
 assert {name.partition(".")[0] for name in set(sys.modules) - modules} <= {"roiops"}
 from torchvision.models.detection._utils import BoxCoder
@@ -92,7 +92,7 @@ import importlib, torchvision.ops.boxes
 nms = importlib.reload(torchvision.ops.boxes).nms
 assert "DETOURS" in nms.__code__.co_names
 patch.undo()
-assert ops_run() == set() and not [each for each in sys.meta_path if "roiops" in str(each)]
+assert ops_run() == set() and not [each for each in sys.meta_path if "_adapters" in str(each)]
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
