@@ -51,7 +51,7 @@ def test_every_function_that_a_user_wraps_is_called():
     assert replacing.ignored_wrappers(places(), call_every_layer) == []
     iou = sys.modules["mmcv.ops.diff_iou_rotated"]
     steps = [each for each in places() if each[0] is iou and not each[1].startswith("diff_iou")]
-    assert len(steps) > 5 and all(replacing.is_wrapper_called(*each, call_every_layer) for each in steps)
+    assert len(steps) > 5 and all(replacing.wrapper_calls(*each, call_every_layer) for each in steps)
 
 
 def test_that_covers_the_tables():

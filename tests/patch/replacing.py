@@ -76,8 +76,8 @@ def name_at(owner, attribute):
     return known.name_of(inspect.unwrap(getattr(owner, attribute)))
 
 
-def is_wrapper_called(owner, attribute, call, patch=None):
-    """`patch` is None, or says whether the patch comes "before" or "after" the wrapper."""
+def wrapper_calls(owner, attribute, call, patch=None):
+    """How often a wrapper runs. `patch` is None, or says whether that comes "before" or "after" it."""
     original, calls = getattr(owner, attribute), []
 
     @functools.wraps(original)
@@ -92,16 +92,16 @@ def is_wrapper_called(owner, attribute, call, patch=None):
         for step in steps:
             stack.enter_context(step())
         call()
-    return bool(calls)
+    return len(calls)
 
 
 def ignored_wrappers(places, call):
-    """The places where the patch skips a wrapper that the library would call. It does not use every alias."""
+    """The places where a wrapper is called less often with the patch than without."""
     return [
         place
         for index, place in enumerate(places)
-        if not is_wrapper_called(*place, call, ("before", "after")[index % 2])
-        and is_wrapper_called(*place, call)
+        if (usual := wrapper_calls(*place, call))
+        if wrapper_calls(*place, call, ("before", "after")[index % 2]) < usual
     ]
 
 
