@@ -12,6 +12,8 @@ from roiops._ops.boxes.box_iou import box_iou
 from roiops._ops.boxes.box_iou_rotated import box_iou_rotated
 from roiops._ops.boxes.coding import decode_boxes, encode_boxes
 from roiops._ops.boxes.match_boxes import match_boxes
+from roiops._ops.deformable.deform_conv2d import DeformConv2d, deform_conv2d
+from roiops._ops.deformable.ms_deform_attn import ms_deform_attn
 from roiops._ops.nms.nms import batched_nms, nms, padded_nms
 from roiops._ops.nms.nms_rotated import batched_nms_rotated, nms_rotated
 from roiops._ops.nms.propose import propose
@@ -31,11 +33,12 @@ from roiops._ops.pooling.roi_pool import RoIPool, roi_pool
 
 # Type checkers need the names spelled out.
 __all__ = [
-    "AnchorGenerator", "MultiScaleRoIAlign", "PSRoIAlign", "PSRoIPool", "RoIAlign", "RoIAlignRotated",
-    "RoIPool", "base_anchors", "batched_nms", "batched_nms_rotated", "box_iou", "box_iou_rotated",
-    "decode_boxes", "encode_boxes", "grid_anchors", "match_boxes", "nms", "nms_rotated", "padded_nms",
-    "paste_masks", "patch", "patch_mmcv", "patch_torchvision", "propose", "ps_roi_align", "ps_roi_pool",
-    "pyramid_roi_align", "pyramid_roi_align_rotated", "pyramid_roi_pool", "roi_align", "roi_align_rotated",
-    "roi_pool", "select_detections", "soft_nms",
+    "AnchorGenerator", "DeformConv2d", "MultiScaleRoIAlign", "PSRoIAlign", "PSRoIPool", "RoIAlign",
+    "RoIAlignRotated", "RoIPool", "base_anchors", "batched_nms", "batched_nms_rotated", "box_iou",
+    "box_iou_rotated", "decode_boxes", "deform_conv2d", "encode_boxes", "grid_anchors", "match_boxes",
+    "ms_deform_attn", "nms", "nms_rotated", "padded_nms", "paste_masks", "patch", "patch_mmcv",
+    "patch_torchvision", "propose", "ps_roi_align", "ps_roi_pool", "pyramid_roi_align",
+    "pyramid_roi_align_rotated", "pyramid_roi_pool", "roi_align", "roi_align_rotated", "roi_pool",
+    "select_detections", "soft_nms",
 ]  # fmt: skip
 _pickles.install(globals()[name] for name in __all__)

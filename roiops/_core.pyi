@@ -16,6 +16,7 @@ class _Cuda(Protocol):
 cpu: _Cpu
 cuda: _Cuda | None
 max_levels: int
+max_attention_levels: int
 
 def have_readable_data(tensors: list[Tensor]) -> bool: ...
 

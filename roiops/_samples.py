@@ -8,7 +8,7 @@ from torch import Tensor
 
 import roiops
 from roiops._runtime.transforms import each_tensor, tensors_in
-from roiops.reference import _boxes, _nms, _pooling
+from roiops.reference import _boxes, _deformable, _nms, _pooling
 from roiops.reference._shared import SampleInputs
 
 Samples = dict[str, tuple[Callable[..., Any], list[tuple[Any, ...]]]]
@@ -21,7 +21,7 @@ def samples(count: int = 20, channels: int = 3, seed: int = 0) -> Samples:
         count: the boxes in a call, of which a tenth or so are pooled.
     """
     given, table = SampleInputs(count, channels, seed), Samples()
-    for family in (_pooling, _nms, _boxes):
+    for family in (_pooling, _nms, _boxes, _deformable):
         for op, calls in family._sample_calls(roiops, given).items():
             name = op if isinstance(op, str) else type(op).__name__
             table[name] = (getattr(roiops, op) if isinstance(op, str) else op, calls)

@@ -12,7 +12,7 @@ constexpr const InstructionSet* kSets[] = {ROIOPS_EACH_SET(ROIOPS_LIST_TABLE, kI
 int runnable_sets() {
 #ifdef ROIOPS_X86
   __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2")) return 1;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) {
     return 2;

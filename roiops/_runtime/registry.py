@@ -51,7 +51,7 @@ def register(
     def needs_grad(arguments: tuple[Any, ...]) -> bool:
         for position in sources:
             value = arguments[position]
-            if value.requires_grad if isinstance(value, Tensor) else any(map(_REQUIRES_GRAD, value)):
+            if value.requires_grad if isinstance(value, Tensor) else any(map(_REQUIRES_GRAD, value or ())):
                 return torch.is_grad_enabled()
         return False
 

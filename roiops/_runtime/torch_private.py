@@ -133,3 +133,16 @@ def hide_python_kernel(packet: Any, key: str) -> None:
     """Strikes ours from torch's records, so that a user can still register one, and we can tell."""
     torch.library._impls.difference_update(PythonKernels(packet, [key]).entries)
     packet.default._dispatch_cache.clear()
+
+
+def has_onednn_linear() -> bool:
+    return torch._C._get_mkldnn_enabled() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, None, "none", [], "")
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    """Without instructions for it, a bfloat16 matrix product is slower than a float32 one."""
+    return torch._C._get_mkldnn_enabled() and _find("torch.cpu:_is_avx512_bf16_supported", bool)()

@@ -4,5 +4,6 @@ They take the arguments of their namesakes, and check none of them. Each file en
 """
 
 from roiops.reference._boxes import *  # noqa: F403
+from roiops.reference._deformable import *  # noqa: F403
 from roiops.reference._nms import *  # noqa: F403
 from roiops.reference._pooling import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Ops that read bilinear samples at learned places: deformable attention and convolution."""
