@@ -83,4 +83,15 @@ constexpr int kSoftNmsOneBlockMaxSteps = 32;
 // exceed this many times the boxes that a thread of the one block would hold.
 constexpr int kSoftNmsComponentCost = 24;
 
+// Deformable attention and convolution.
+
+// The sampling kernels give a block less work until there are this many blocks for each SM.
+constexpr int kSamplingBlocksPerSm = 8;
+// In the maps' gradient a cell gets a lane for every this many points of the average cell, up to a warp.
+constexpr int kCellPointsPerLane = 2;
+// A cell with more than this many points for each of its lanes is summed by the whole block.
+constexpr unsigned kCellMaxPointsPerLane = 16;
+// A deterministic call divides each bin into at most this many slices, which one thread then goes through.
+constexpr unsigned kBinMaxSlices = 256;
+
 }  // namespace roiops::cuda::tuning

@@ -1,0 +1,78 @@
+// The backward pass of both ops, and the passes over the points that sort them into bins (see bins.cuh).
+#pragma once
+
+#include "cuda/deformable/bins.cuh"
+#include "cuda/deformable/sampling.cuh"
+
+namespace roiops::cuda {
+
+// Only a deterministic call lists the points' numbers, to rank them.
+enum class SortPass { kCount, kList, kFill };
+
+// A thread takes each point.
+template <class T, class Points>
+__global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
+    deformable_backward_sort(const __grid_constant__ Points points, const Bins bins, const PlaneGrid grid,
+                             const SortPass pass) {
+  using W = Work<T>;
+  ROIOPS_SHARED(LevelTable, levels);
+  points.prepare(levels);
+  uint32_t block;
+  const Plane plane = grid.plane(block);
+  const uint32_t number = block * kDeformableThreads + threadIdx.x;
+  if (number >= bins.points) return;
+  PointId id{plane, number, 0};
+  id.point = bins.per_query.divmod(id.query);
+  const Point<W> point = points.template read<T>(levels, id);
+  int bin = -1;
+  each<4>([&](int corner) { bin = bin < 0 ? point.cells[corner] : bin; });
+  if (bin < 0) return;
+  const int64_t first = bins.first_of(plane.index);
+  uint32_t* start = bins.start(plane.index, id.query & (bins.slices - 1), bin);
+  if (pass == SortPass::kCount) {
+    const uint32_t earlier = atomicAdd(start, 1u);
+    bins.arrivals[first + number] = earlier;
+    return;
+  }
+  uint32_t place = *start;
+  if (pass == SortPass::kFill && bins.numbers) {
+    const uint32_t* numbers = bins.numbers + first;
+    for (uint32_t other = place, end = start[bins.cells]; other < end; ++other)
+      place += numbers[other] < number;
+  } else {
+    place += bins.arrivals[first + number];
+  }
+  if (pass == SortPass::kList) {
+    bins.numbers[first + place] = number;
+    return;
+  }
+  const auto reads = [&](int a, int b) { return point.cells[a] >= 0 || point.cells[b] >= 0; };
+  static_cast<BinnedPoint<W>*>(bins.sorted)[first + place] = {
+      number, AxisShares<W>::of(point.between.down, reads(0, 1), reads(2, 3)),
+      AxisShares<W>::of(point.between.right, reads(0, 2), reads(1, 3)), point.weight};
+}
+
+template <class Points>
+void sample_backward(const Points& points, bool of_points, GradValueForm form, const Queue& queue) {
+  const Sampled& p = points.p;
+  Zeroed zeroed{};
+  const Bins bins = p.grad_value ? allocate_bins(p, points.per_query(), queue, zeroed) : Bins{};
+  if (of_points) write_point_grads(points, zeroed, queue);
+  if (!p.grad_value) return;
+  if (!of_points)
+    check(cudaMemsetAsync(zeroed.words, 0, zeroed.count * 4, static_cast<cudaStream_t>(queue.stream)));
+  const PlaneGrid grid = PlaneGrid::of(p, bins.points, kDeformableThreads);
+  const auto sort = [&](SortPass pass) {
+    with_element_type(p.dtype, [&](auto element) {
+      launch(deformable_backward_sort<decltype(element), Points>, grid.blocks, kDeformableThreads, queue,
+             points, bins, grid, pass);
+    });
+  };
+  sort(SortPass::kCount);
+  place_bins(p, bins, queue);
+  if (queue.ordered) sort(SortPass::kList);
+  sort(SortPass::kFill);
+  sum_bins(p, points.levels(), bins, form, queue);
+}
+
+}  // namespace roiops::cuda
