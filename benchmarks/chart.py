@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 
 from benchmarks import report
 from benchmarks.report import Record
-from benchmarks.work import ONNXRUNTIME, OPENVINO, OURS, TORCHVISION
+from benchmarks.work import ONNXRUNTIME, OPENVINO, OURS, TORCHVISION, TRANSFORMERS
 
-_COLOURS = {TORCHVISION: "#6ba3d6", OPENVINO: "#eda55d", ONNXRUNTIME: "#6fbf96"}
+_COLOURS = {TORCHVISION: "#6ba3d6", OPENVINO: "#eda55d", ONNXRUNTIME: "#6fbf96", TRANSFORMERS: "#c9a0dc"}
 
 
 class _Bar(NamedTuple):
@@ -24,12 +24,12 @@ class _Bar(NamedTuple):
 
 
 def _op_bars(device: Record) -> list[_Bar]:
-    """The headline cases, or all if the run has none: each against torchvision and its fastest other peer."""
+    """The headline cases, or all if the run has none: each against its library and the faster engine."""
     bars = []
     for case in [case for case in device["cases"] if case["headline"]] or device["cases"]:
         seconds = partial(report.seconds, case)
         engines = sorted((name for name in (OPENVINO, ONNXRUNTIME) if name in case["sides"]), key=seconds)
-        for peer in [TORCHVISION] * (TORCHVISION in case["sides"]) + engines[:1]:
+        for peer in [name for name in (TORCHVISION, TRANSFORMERS) if name in case["sides"]] + engines[:1]:
             times = " vs ".join(report.duration(seconds(side)) for side in (OURS, peer))
             bars.append(_Bar(f"{case['name']}  ·  {case['size']}", case, peer, times))
     return bars

@@ -26,6 +26,7 @@ NMS_BOXES = 12_000
 NMS_THRESHOLD = 0.7
 PYRAMID = (2, 256, 800, 1344)  # images, channels, and the images' height and width
 PYRAMID_STRIDES = (4, 8, 16, 32)
+DETR_IMAGE = (800, 1333)  # of the deformable cases
 BOXES_PER_OBJECT = 50  # in a rotated scene
 
 

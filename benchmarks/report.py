@@ -9,10 +9,10 @@ from operator import sub
 from statistics import median
 from typing import Any
 
-from benchmarks.work import FEWER_BOXES, FILL, FLOOR, OURS, TORCHVISION, UPRIGHT, WITHOUT
+from benchmarks.work import FEWER_BOXES, FILL, FLOOR, OURS, PLAIN, TORCHVISION, UPRIGHT, WITHOUT
 
 Record = dict[str, Any]
-_YARDSTICKS = (FILL, FEWER_BOXES, WITHOUT, UPRIGHT)
+_YARDSTICKS = (FILL, FEWER_BOXES, WITHOUT, UPRIGHT, PLAIN)
 
 
 def seconds(case: Record, side: str) -> float:
@@ -176,11 +176,9 @@ def _model_tables(cases: Sequence[Record]) -> list[str]:
     return tables
 
 
-def _sweep_list(cases: Sequence[Record]) -> str:
-    rows = [
-        [case["name"], f"{case['axis']}: {case['size']}", *_comparison(case, TORCHVISION)] for case in cases
-    ]
-    return markdown_table([["Case", "Where", OURS, TORCHVISION, "Faster", "Target"], *rows])
+def _sweep_list(cases: Sequence[Record], peer: str) -> str:
+    rows = [[case["name"], f"{case['axis']}: {case['size']}", *_comparison(case, peer)] for case in cases]
+    return markdown_table([["Case", "Where", OURS, peer, "Faster", "Target"], *rows])
 
 
 def _memory_row(case: Record) -> list[str] | None:
@@ -191,31 +189,27 @@ def _memory_row(case: Record) -> list[str] | None:
     return [case["name"], case["size"], *sizes, *_verdict(ours / theirs, case["memory_limit"])]
 
 
-def _sweep_tables(cases: Sequence[Record]) -> list[str]:
+def _sweep_tables(cases: Sequence[Record], peer: str) -> list[str]:
     """The range of the ratios along each axis, the hard inputs, and each case that is slower or wrong."""
 
     def span(name: str, axis: str) -> str:
-        ratios = [
-            speedup(case, TORCHVISION) for case in cases if (case["name"], case["axis"]) == (name, axis)
-        ]
+        ratios = [speedup(case, peer) for case in cases if (case["name"], case["axis"]) == (name, axis)]
         return "–".join(dict.fromkeys(_figure(end(ratios)) for end in (min, max))) + "×" if ratios else ""
 
     names, axes = (list(dict.fromkeys(case[key] for case in cases)) for key in ("name", "axis"))
     summary = [["Axis", *names], *([axis, *(span(name, axis) for name in names)] for axis in axes)]
-    behind = [
-        case for case in cases if speedup(case, TORCHVISION) < 1 or case["sides"][TORCHVISION]["disagreement"]
-    ]
+    behind = [case for case in cases if speedup(case, peer) < 1 or case["sides"][peer]["disagreement"]]
     parts = [
-        f"Times faster than torchvision, lowest to highest, in {len(cases)} cases:",
+        f"Times faster than {peer}, lowest to highest, in {len(cases)} cases:",
         markdown_table(summary, 1),
     ]
     if hard := [case for case in cases if case["headline"]]:
-        parts += ["Hard inputs:", _sweep_list(hard)]
+        parts += ["Hard inputs:", _sweep_list(hard, peer)]
     if rows := [row for case in cases if (row := _memory_row(case))]:
         parts.append(markdown_table([["Peak memory", "Where", OURS, TORCHVISION, "Ratio", "At most"], *rows]))
     if not behind:
-        return [*parts, "No case is slower than torchvision."]
-    return [*parts, "Slower than torchvision, or different:", _sweep_list(behind)]
+        return [*parts, f"No case is slower than {peer}."]
+    return [*parts, f"Slower than {peer}, or different:", _sweep_list(behind, peer)]
 
 
 def markdown(run: Record) -> str:
@@ -227,7 +221,9 @@ def markdown(run: Record) -> str:
             parts += [heading, *_model_tables(device["cases"])]
             continue
         if "sweep" in run:
-            parts += [f"**{title(device)}.**", *_sweep_tables(device["cases"])]
+            parts.append(f"**{title(device)}.**")
+            for peer in _all_peers(device):
+                parts += _sweep_tables([case for case in device["cases"] if peer in case["sides"]], peer)
             continue
         bandwidth = device["bytes_per_second"]
         parts.append(f"**{title(device)}.** Measured memory bandwidth: {_figure(bandwidth / 1e9)} GB/s.")

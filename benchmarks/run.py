@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ import torchvision
 from benchmarks import engines, inputs, memory, models, timing
 from benchmarks.nms import soft_nms
 from benchmarks.report import Record, one_line
-from benchmarks.work import FILL, OPENCV, OURS, TORCHVISION, Case, Work
+from benchmarks.work import OPENCV, OURS, TORCHVISION, TRANSFORMERS, UNCHECKED, Case, Work
 from roiops._runtime import native
 
 SECONDS, SWEEP_SECONDS = 0.4, 0.09  # for each side of each case
@@ -64,7 +66,7 @@ def _check(work: Work) -> tuple[int, dict[str, str | None], dict[str, float]]:
             theirs = result(name)
             if name == TORCHVISION and work.expected:
                 theirs = work.expected()
-            disagreements[name] = None if name == FILL else _disagreement(work, ours, theirs)
+            disagreements[name] = None if name in UNCHECKED else _disagreement(work, ours, theirs)
     return sum(tensor.nbytes for tensor in moved), disagreements, first
 
 
@@ -172,6 +174,7 @@ def _software(chosen: Sequence[str]) -> Record:
     versions = {
         "torch": str(torch.__version__),
         "torchvision": torchvision.__version__,
+        TRANSFORMERS: metadata.version(TRANSFORMERS) if find_spec(TRANSFORMERS) else None,
         "Python": platform.python_version(),
         "CUDA": torch.version.cuda if "cuda" in chosen else None,
         "nvcc": native.core.cuda.version if "cuda" in chosen and native.core.cuda else None,

@@ -1,5 +1,6 @@
-"""The sweep: each op beside torchvision over the sizes, dtypes and layouts that users bring.
+"""The sweep: each op beside one peer over the sizes, dtypes and layouts that users bring.
 
+The peer is torchvision, except for deformable attention.
 One axis at a time moves away from a small base case, and the corners move several. All input is generated.
 For bfloat16, and for NMS in float16, torchvision casts to float32 and back. Its float16 pooling is timed as
 it is, but sums in float16, so the result to agree with is that of its float32.
@@ -20,6 +21,11 @@ from roiops._runtime import native
 # For each axis and each label on it, the changes to the base case.
 Axes = dict[str, dict[str, dict[str, Any]]]
 TARGETS = {TORCHVISION: 1}
+LAYOUTS = {
+    "contiguous": lambda features: features,
+    "channels_last": lambda features: features.contiguous(memory_format=torch.channels_last),
+    "cropped": lambda features: torch.nn.functional.pad(features, (0, 3, 0, 3))[..., :-3, :-3],
+}
 
 
 def along(field: str, *values: Any, **others: Any) -> dict[str, dict[str, Any]]:
@@ -57,10 +63,12 @@ def instruction_sets(device: str) -> Axes:
     return {"instruction set": along("instruction_set", *native.core.cpu.instruction_sets())}
 
 
-def varied(name: str, build: Callable[..., Work], base: Any, axes: Axes) -> list[Case]:
+def varied(
+    name: str, build: Callable[..., Work], base: Any, axes: Axes, peer: str = TORCHVISION
+) -> list[Case]:
     """A case for each step along each axis. `build` first takes `base`, a dataclass, with the changes."""
     return [
-        Case(name, label, partial(build, replace(base, **changes)), TARGETS, axis=axis)
+        Case(name, label, partial(build, replace(base, **changes)), {peer: 1}, axis=axis)
         for axis, steps in axes.items()
         for label, changes in steps.items()
     ]

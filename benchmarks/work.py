@@ -7,7 +7,7 @@ With `max_output`, only that many boxes count as read. A pyramid counts in full,
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,15 +15,16 @@ import torch
 from torch import Tensor
 
 from benchmarks.inputs import Proposals
-from benchmarks.timing import Side
+from benchmarks.timing import Side, threads
 
 OURS, TORCHVISION, OPENVINO, ONNXRUNTIME = "roiops", "torchvision", "OpenVINO", "onnxruntime"
-OPENCV = "OpenCV"
+OPENCV, TRANSFORMERS = "OpenCV", "transformers"
 ONE_THREAD, FEWER_BOXES = "roiops on 1 thread", "a tenth of the boxes"
 WITHOUT = "the same without them"
 UPRIGHT = "roi_align at angle 0"
 ATOMIC = "roiops by default"  # the backward pass that need not be deterministic
-FILL = "filling the output"  # a side that has no result to check
+FILL, PLAIN = "filling the output", "plain conv2d"
+UNCHECKED = (FILL, PLAIN)  # sides whose results are not meant to be ours
 FLOOR = "the memory floor"  # not a side, but a limit can name it
 
 identical = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -61,6 +62,15 @@ class Case:
 
 def pair(ours: Callable[[], Any], theirs: Callable[[], Any]) -> dict[str, Side]:
     return {OURS: Side(ours), TORCHVISION: Side(theirs)}
+
+
+def two_threads(build: Callable[..., Work], *arguments: Any) -> Work:
+    """Our side of what `build` makes, on two threads against one."""
+    work = build(*arguments)
+    call = work.sides[OURS].call
+    return replace(
+        work, sides={OURS: Side(call, partial(threads, 2)), ONE_THREAD: Side(call, partial(threads, 1))}
+    )
 
 
 def unpadded(rows: Tensor, counts: Tensor) -> list[Tensor]:

@@ -5,8 +5,8 @@ any order. RoIAlign, at sampling ratio 2, must agree within rounding. The determ
 against our default one and torchvision's, which are atomic.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -17,31 +17,22 @@ from torch import Tensor
 import roiops
 from benchmarks import engines, inputs
 from benchmarks.inputs import HEIGHT, STRIDE, WIDTH, Proposals, seeded
-from benchmarks.timing import Side
-from benchmarks.work import ATOMIC, FLOOR, ONE_THREAD, OURS, TORCHVISION, Case, Work, identical, pair
+from benchmarks.timing import Side, deterministic
+from benchmarks.work import (
+    ATOMIC,
+    FLOOR,
+    ONE_THREAD,
+    OURS,
+    TORCHVISION,
+    Case,
+    Work,
+    identical,
+    pair,
+    two_threads,
+)
 
 BINS, SAMPLING_RATIO = 7, 2
 interpolated = partial(torch.testing.assert_close, rtol=1e-4, atol=2e-3)
-
-
-@contextmanager
-def _deterministic() -> Iterator[None]:
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before)
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def sides_for(
@@ -71,7 +62,7 @@ def sides_for(
     if passes == "forward+backward":
         return pair(partial(both, ours), partial(both, theirs)), [*maps, grad]
     sides = {
-        OURS: Side(partial(backward, ours()), _deterministic if "deterministic" in passes else nullcontext),
+        OURS: Side(partial(backward, ours()), deterministic if "deterministic" in passes else nullcontext),
         TORCHVISION: Side(partial(backward, theirs())),
     }
     if "deterministic" in passes:
@@ -113,14 +104,6 @@ def beside_engines(op: str, count: int, data: Proposals, device: str) -> Work:
     return replace(work, sides={**work.sides, **more})
 
 
-def two_threads(op: str, passes: str, count: int, data: Proposals, device: str) -> Work:
-    work = one_map(op, passes, count, torch.contiguous_format, data, device)
-    call = work.sides[OURS].call
-    return replace(
-        work, sides={OURS: Side(call, partial(_threads, 2)), ONE_THREAD: Side(call, partial(_threads, 1))}
-    )
-
-
 def one_side(passes: str, pool: Callable[[Tensor], Tensor], features: Tensor) -> Side:
     if passes == "forward":
         return Side(partial(pool, features))
@@ -154,7 +137,7 @@ def on_two_threads(op: str) -> list[Case]:
         Case(
             f"{op} {passes}, 2 threads",
             f"{count} RoIs",
-            partial(two_threads, op, passes, count),
+            partial(two_threads, partial(one_map, op, passes, count, torch.contiguous_format)),
             {ONE_THREAD: 1.5},
         )
         for passes, count in (("forward", 300), ("backward", 128))

@@ -33,11 +33,6 @@ class Pooling:
     instruction_set: str | None = None
 
 
-_LAYOUTS = {
-    "contiguous": lambda features: features,
-    "channels_last": lambda features: features.contiguous(memory_format=torch.channels_last),
-    "cropped": lambda features: torch.nn.functional.pad(features, (0, 3, 0, 3))[..., :-3, :-3],
-}
 HALF = Pooling(64, 256, (400, 400), images=2, dtype=torch.float16)
 _POOLING: sweep.Axes = {
     "RoIs": sweep.along("rois", 1, 8, 64, 1000) | sweep.along("rois", 20_000, channels=16),
@@ -67,7 +62,7 @@ def _pooling(op: str, passes: str, shape: Pooling, _: Proposals, device: str) ->
     height, width = shape.map
     stride = shape.stride or (4 if height >= 200 else 8 if height >= 100 else STRIDE)
     features = torch.randn(shape.images, shape.channels, height, width, generator=seeded())
-    features = _LAYOUTS[shape.layout](features.to(device, shape.dtype))
+    features = sweep.LAYOUTS[shape.layout](features.to(device, shape.dtype))
     boxes = detector_boxes(shape.rois, (height * stride, width * stride))
     if op == "roi_pool":
         boxes = with_exact_bins(boxes, shape.bins, stride)

@@ -4,14 +4,14 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import cases, inputs, sweep
 from benchmarks.nms import _crowds
-from benchmarks.work import FILL, FLOOR, ONNXRUNTIME, OPENVINO, OURS, TORCHVISION
+from benchmarks.work import FLOOR, ONNXRUNTIME, OPENVINO, OURS, TORCHVISION, UNCHECKED
 
 CASES = {(case.name, case.size): case for device in ("cuda", "cpu") for case in cases.cases(device)}
 SWEPT = [
     case
     for case in sweep.cases("cpu")
     if (case.axis in ("dtype", "layout") and "backward" not in case.name)
-    or case.size in ("8×8", "1 RoI on 3×7×7")
+    or case.size in ("8×8", "1 RoI on 3×7×7", "D-FINE", "discrete", "32 of each")
 ]
 
 
@@ -26,11 +26,12 @@ def test_each_side_agrees_and_one_wrong_value_is_noticed(case, data, monkeypatch
     monkeypatch.setattr(inputs, "MAP", (1, 2, 38, 50))
     monkeypatch.setattr(inputs, "PYRAMID", (2, 2, 800, 1344))
     monkeypatch.setattr(inputs, "NMS_BOXES", 600)
+    monkeypatch.setattr(inputs, "DETR_IMAGE", (24, 40))
     threads = torch.get_num_threads()
     work = case.build(data, "cpu")
     assert {*case.targets, *case.limits} <= {*work.sides, FLOOR, OPENVINO, ONNXRUNTIME}
     ours = work.sides[OURS].result()
-    for name in work.sides.keys() - {OURS, FILL}:
+    for name in work.sides.keys() - {OURS, *UNCHECKED}:
         theirs = work.expected() if name == TORCHVISION and work.expected else work.sides[name].result()
         work.check(ours, theirs)
         last = tree_leaves(theirs)[-1]
