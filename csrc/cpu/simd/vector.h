@@ -64,6 +64,21 @@ ROIOPS_INLINE V load_bits(const void* from) {
   return value;
 }
 
+// a * b + c, rounded once where the processor can. Only sums may use it, since devices must agree on
+// geometry.
+template <class V>
+ROIOPS_INLINE V multiply_add(V a, V b, V c) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof a[0] == 4) return _mm512_fmadd_ps(a, b, c);
+  if constexpr (sizeof a[0] == 8) return _mm512_fmadd_pd(a, b, c);
+#elif defined(__FMA__)
+  if constexpr (sizeof a[0] == 4) return _mm256_fmadd_ps(a, b, c);
+  if constexpr (sizeof a[0] == 8) return _mm256_fmadd_pd(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // Converts between vectors of unsigned integers. GCC takes several instructions to widen where one will do.
 template <class To, class From>
 ROIOPS_INLINE To convert(From from) {
@@ -190,6 +205,27 @@ ROIOPS_INLINE void store_up_to(T* to, Vector<Work<T>> value, int64_t count) {
   store_first(to, padded, greater<int64_t>(count, 0));
 }
 
+// Picks lanes by their numbers, which go on from a into b.
+template <class W, int... kSource>
+ROIOPS_INLINE Vector<W> shuffle(Vector<W> a, Vector<W> b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSource...);
+#else
+  return __builtin_shuffle(a, b, Lanes<Integer<W>, W>{kSource...});
+#endif
+}
+
+template <class W, int kFirst, int... kLane>
+ROIOPS_INLINE Vector<W> every_other(Vector<W> a, Vector<W> b, std::integer_sequence<int, kLane...>) {
+  return shuffle<W, (2 * kLane + kFirst)...>(a, b);
+}
+
+// The even or the odd lanes of a, and then those of b.
+template <class W, int kFirst>
+ROIOPS_INLINE Vector<W> every_other(Vector<W> a, Vector<W> b) {
+  return every_other<W, kFirst>(a, b, std::make_integer_sequence<int, kLanes<W>>{});
+}
+
 // Cuts a and b into groups of kGroup lanes, and interleaves the lower (or upper) halves of each group in
 // runs of kRun lanes.
 template <class W, int kGroup, int kRun, bool kUpper, int... kLane>
@@ -197,15 +233,12 @@ ROIOPS_INLINE Vector<W> interleave(Vector<W> a, Vector<W> b, std::integer_sequen
 #define ROIOPS_SOURCE_LANE                                                              \
   (kLane / kRun % 2 * kLanes<W> + kLane / kGroup * kGroup + (kUpper ? kGroup / 2 : 0) + \
    kLane % kGroup / (2 * kRun) * kRun + kLane % kRun)
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, ROIOPS_SOURCE_LANE...);
-#else
-  return __builtin_shuffle(a, b, Lanes<Integer<W>, W>{ROIOPS_SOURCE_LANE...});
-#endif
+  return shuffle<W, ROIOPS_SOURCE_LANE...>(a, b);
 #undef ROIOPS_SOURCE_LANE
 }
 
-template <class W, int kGroup, int kRun, int kDistance>
+// If `kAdds`, the first row of each pair becomes the sum of both results.
+template <class W, int kGroup, int kRun, int kDistance, bool kAdds>
 ROIOPS_INLINE void interleave_rows(Vector<W> (&rows)[kLanes<W>]) {
   constexpr auto lanes = std::make_integer_sequence<int, kLanes<W>>{};
 #pragma GCC unroll 16
@@ -214,17 +247,25 @@ ROIOPS_INLINE void interleave_rows(Vector<W> (&rows)[kLanes<W>]) {
     const Vector<W> a = rows[i], b = rows[i | kDistance];
     rows[i] = interleave<W, kGroup, kRun, false>(a, b, lanes);
     rows[i | kDistance] = interleave<W, kGroup, kRun, true>(a, b, lanes);
+    if (kAdds) rows[i] += rows[i | kDistance];
   }
 }
 
 // Transposes first within each 16 bytes, where shuffles are cheapest, and then between them.
-template <class W>
+template <class W, bool kAdds = false>
 ROIOPS_INLINE void transpose(Vector<W> (&rows)[kLanes<W>]) {
   constexpr int kBlock = 16 / sizeof(W);
-  if constexpr (kBlock == 4) interleave_rows<W, kBlock, 1, 2>(rows);
-  interleave_rows<W, kBlock, 1, 1>(rows);
-  if constexpr (kLanes<W> >= 2 * kBlock) interleave_rows<W, 2 * kBlock, kBlock, kBlock>(rows);
-  if constexpr (kLanes<W> >= 4 * kBlock) interleave_rows<W, 4 * kBlock, 2 * kBlock, 2 * kBlock>(rows);
+  if constexpr (kBlock == 4) interleave_rows<W, kBlock, 1, 2, kAdds>(rows);
+  interleave_rows<W, kBlock, 1, 1, kAdds>(rows);
+  if constexpr (kLanes<W> >= 2 * kBlock) interleave_rows<W, 2 * kBlock, kBlock, kBlock, kAdds>(rows);
+  if constexpr (kLanes<W> >= 4 * kBlock) interleave_rows<W, 4 * kBlock, 2 * kBlock, 2 * kBlock, kAdds>(rows);
+}
+
+// Lane i is the sum of the lanes of rows[i], which are overwritten.
+template <class W>
+ROIOPS_INLINE Vector<W> sums_of_lanes(Vector<W> (&rows)[kLanes<W>]) {
+  transpose<W, true>(rows);
+  return rows[0];
 }
 
 }  // namespace roiops::cpu::ROIOPS_ISA
