@@ -16,19 +16,13 @@ namespace roiops::cuda {
 constexpr int kGatherRows = 16, kGatherColumns = 16, kWarpRows = 4, kWarpColumns = kWarp / kWarpRows;
 constexpr int kGatherThreads = kGatherRows * kGatherColumns, kShortRun = 8;
 
-// Position-sensitive ops have few channels for each bin, and gain more from a fourth block on a
-// multiprocessor.
+// Position-sensitive ops have few channels for each bin.
 template <class Op>
 constexpr int kGatherChannels = Op::kPositionSensitive ? 24 : 32;
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900  // where ps_roi_align would spill with 64 registers
-constexpr int kSensitiveBlocks = 3;
-#else
-constexpr int kSensitiveBlocks = 4;
-#endif
-
-template <class T, class Op>
-constexpr int kGatherBlocks = sizeof(T) == 8 ? 1 : (Op::kPositionSensitive ? kSensitiveBlocks : 3);
+// A fourth block on a multiprocessor would leave 64 registers, with which ps_roi_align spills.
+template <class T>
+constexpr int kGatherBlocks = sizeof(T) == 8 ? 1 : 3;
 
 template <class Op>
 struct GatherPair {
@@ -108,7 +102,7 @@ __device__ __forceinline__ void write_cell(T* to, int64_t step, int channels,
 }
 
 template <class T, class Op>
-__global__ void __launch_bounds__(kGatherThreads, (kGatherBlocks<T, Op>))
+__global__ void __launch_bounds__(kGatherThreads, kGatherBlocks<T>)
     pooling_backward_gather(const __grid_constant__ Pooling p, const __grid_constant__ Tiling tiling,
                             const Op op) {
   using W = Work<T>;
