@@ -67,6 +67,8 @@ class Convolution:
         dilation: Sequence[int],
         slope_at_edge: bool,
     ) -> None:
+        # A direct call comes here with autograd on, which must not record the products.
+        input, weight, bias = input.detach(), weight.detach(), None if bias is None else bias.detach()
         self.shape, self.input, self.bias, self.slope_at_edge = shape, input, bias, slope_at_edge
         axes = zip(input.shape[2:], shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
         self.y, self.x = axes
@@ -109,7 +111,7 @@ class Convolution:
 
     def backward(self, grad: Tensor, *wanted: bool) -> list[Tensor | None]:
         """The gradients of input, offset, weight, bias and mask, or None, in any shape and dtype."""
-        work, of_points = work_dtype(self.input), wanted[1] or wanted[4]
+        grad, work, of_points = grad.detach(), work_dtype(self.input), wanted[1] or wanted[4]
         of_value = self.value.new_empty(self.value.shape, dtype=work) if wanted[0] else None
         of_offset = self.offset.new_empty(self.offset.shape) if of_points else None
         of_mask = self.mask.new_empty(self.mask.shape) if of_points and self.mask is not None else None
