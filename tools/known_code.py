@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from functools import reduce
 from importlib import import_module
+from importlib.util import find_spec
 from types import FunctionType
 from typing import Any
 
@@ -98,9 +99,19 @@ def _add(function: Any) -> None:
 _seen: dict[str, set[str]] = {}
 
 
+def _exists(module: str) -> bool:
+    package = module.rpartition(".")[0]
+    return ("." not in package or _exists(package)) and find_spec(module) is not None
+
+
 def main(packages: list[str]) -> None:
-    for row in (row for adapter in EVERY if adapter.library in packages for row in adapter.table()):
+    for row in (
+        row for adapter in EVERY if adapter.library in (*packages, "torch") for row in adapter.table()
+    ):
         if isinstance(row, Function) and row.module.partition(".")[0] in packages:
+            if not _exists(row.module):
+                print(f"This release has no {row.module}", file=sys.stderr)
+                continue
             module = import_module(row.module)
             _add(row.find(module))
             for path, name in row.absorbs.items():

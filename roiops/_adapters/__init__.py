@@ -15,7 +15,8 @@ TORCHVISION_OPS = Adapter("torchvision", "torchvision.ops")
 TORCHVISION_DETECTORS = Adapter("torchvision", "torchvision.detection")
 MMCV_OPS = Adapter("mmcv", "mmcv.ops")
 MMCV = [Adapter("mmcv", "mmcv.ext"), MMCV_OPS, Adapter("mmcv", "mmcv.layers")]
-EVERY = [TORCHVISION_OPS, TORCHVISION_DETECTORS, *MMCV]
+DETRS = Adapter("torch", "detr.table")  # it serves many packages, and a top-level module that may be missing
+EVERY = [TORCHVISION_OPS, TORCHVISION_DETECTORS, *MMCV, DETRS]
 
 
 def patch() -> Patch:
@@ -23,13 +24,13 @@ def patch() -> Patch:
 
     It takes effect at once, in the whole process, for earlier and later imports and for existing models. It
     lasts until the end of a `with` block on the result, or until its `undo()`. Where a library's code is not
-    the code that roiops knows, that code runs. See docs/switching.md.
+    the code that roiops knows, that code runs. See docs/switching.md and docs/detr.md.
     """
     return Patch(EVERY)
 
 
 def patch_torchvision(*, detectors: bool = True) -> Patch:
-    """`patch` for torchvision alone: its NMS, RoI pooling of every kind and rotated IoU.
+    """`patch` for torchvision alone: its NMS, RoI pooling, rotated IoU and deformable convolution.
 
     Args:
         detectors: also do the work around the network of its detectors for a whole batch at once: the

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import json
 import linecache
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -97,7 +98,7 @@ def definition(function: FunctionType) -> ast.FunctionDef | None:
 
 
 def digest(function: FunctionType) -> str:
-    defaults = repr((function.__defaults__, function.__kwdefaults__))
+    defaults = re.sub(r" at 0x\w+", "", repr((function.__defaults__, function.__kwdefaults__)))
     return hashlib.sha256(" ".join([*_tokens(definition(function)), defaults]).encode()).hexdigest()[:12]
 
 

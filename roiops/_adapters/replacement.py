@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -40,6 +41,10 @@ class Replacement:
     def apply(self, module: ModuleType, changes: ExitStack) -> None:
         """Makes the change, and leaves in `changes` what takes it back."""
         raise NotImplementedError
+
+    def count(self, outcome: str) -> None:
+        if not torch.compiler.is_compiling():
+            self.calls[outcome] += 1
 
 
 class Function(Replacement):
@@ -111,8 +116,7 @@ class _Detour:
             for position, path, name in self.of_arguments:
                 reason = reason or known.difference_at(arguments[position], path, name)
         result = None if reason else row.ours(*arguments, **options)
-        if not torch.compiler.is_compiling():
-            row.calls[reason or (DECLINED if result is None else SERVED)] += 1
+        row.count(reason or (DECLINED if result is None else SERVED))
         return result
 
 
@@ -155,9 +159,9 @@ class Compiled(Replacement):
                 except NotServed:
                     pass
                 else:
-                    self.calls[SERVED] += 1
+                    self.count(SERVED)
                     return result
-            self.calls[DECLINED] += 1
+            self.count(DECLINED)
             return theirs(*arguments, **options)
 
         _put(module, self.attribute, either, theirs, changes)
@@ -175,6 +179,20 @@ class StandIn(Replacement):
             package, _, name = self.module.rpartition(".")
             if package:
                 changes.callback(vars(sys.modules[package]).pop, name, None)
+
+
+class FailedImport(Replacement):
+    """Repeats an import that a module tried inside a `try` before the patch, once a `StandIn` provides it.
+
+    The name stays bound after the patch, as it does in a module that was imported under it.
+    """
+
+    def __init__(self, name: str, missing: str) -> None:
+        super().__init__(name, functools.partial(import_module, missing))
+
+    def apply(self, module: ModuleType, changes: ExitStack) -> None:
+        if not hasattr(module, self.attribute):
+            setattr(module, self.attribute, self.ours())
 
 
 def _put(owner: Any, name: str, ours: Any, theirs: Any, changes: ExitStack) -> None:

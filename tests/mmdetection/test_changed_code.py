@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import warnings
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ from roiops._adapters import MMCV
 from tests.mmdetection.helpers import boxes_on_a_grid, rotated_boxes
 from tests.mmdetection.test_layers import assigned, compare, detections, extractor, pooled
 from tests.patch import replacing
+from tests.patch.attention import SHAPES, attention_inputs
 
 ROTATED = os.environ["ROIOPS_MMCV"] == "onedl"
 PACKAGES = ("mmcv.ops", "mmdet.models.task_modules.assigners", "mmdet.structures.bbox")
@@ -33,16 +35,17 @@ def call_every_layer():
         pooled(extractor(rotated), rotated, count=8, roi_scale_factor=1.2)()
     ops.diff_iou_rotated_2d(*rotated_boxes(4).view(2, 1, 2, 5))
     ops.diff_iou_rotated_3d(*torch.rand(2, 1, 2, 7))
+    attention = sys.modules["mmcv.ops.multi_scale_deform_attn"].multi_scale_deformable_attn_pytorch
+    value, locations, weights = attention_inputs()
+    attention(value, torch.tensor(SHAPES), locations, weights)
 
 
 @functools.cache
 def places():
-    """The link replaces the differentiable IoUs too, so it has to pass those on while this watches."""
-    rows = replacing.rows(MMCV[1:2])
-    with (
-        mock.patch.object(rows[0], "ours", lambda *_: None),
-        mock.patch.object(rows[1], "ours", lambda *_: None),
-    ):
+    """The link replaces mmcv's Python ops too, so it has to pass those on while this watches."""
+    with ExitStack() as stack:
+        for row in replacing.rows(MMCV[1:2]):
+            stack.enter_context(mock.patch.object(row, "ours", lambda *_: None))
         return replacing.places_run_by(call_every_layer, PACKAGES)
 
 
@@ -66,7 +69,7 @@ def test_these_versions_are_known_and_every_layer_serves():
     with warnings.catch_warnings(), roiops.patch_mmcv(), replacing.outcomes(MMCV[1:]) as found:
         warnings.filterwarnings("error", "roiops")
         call_every_layer()
-    assert len(found.served) == 5 + ROTATED and not found.passed
+    assert len(found.served) == 6 + ROTATED and not found.passed
 
 
 @pytest.mark.parametrize("name", ["nms", "softnms", "nms_rotated", "roi_align_forward", "roi_align_backward"])

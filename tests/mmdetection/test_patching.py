@@ -68,14 +68,14 @@ print(batched_nms(boxes, scores, scores, {"iou_threshold": 0.5})[1].tolist())
 def test_compiled_ops_keep_all_that_we_have_no_kernel_for():
     compiled = ModuleType("mmcv._ext")
     theirs = dict.fromkeys(
-        ("nms", "roi_align_forward", "deform_conv_forward"), "theirs".format
+        ("nms", "roi_align_forward", "masked_im2col_forward"), "theirs".format
     )  # it is compiled
     vars(compiled).update(theirs)
     with mock.patch.dict(sys.modules, {"mmcv._ext": compiled}), roiops.patch_mmcv():
         assert compiled.nms(BOXES, SCORES, iou_threshold=0.5, offset=0).tolist() == [1, 2]
         assert compiled.nms(BOXES.to("meta"), SCORES.to("meta"), 0.5, 0) == "theirs"
         assert compiled.roi_align_forward(*[BOXES] * 5, 2, 2, 1.0, 0, pool_mode=0, aligned=True) == "theirs"
-        assert compiled.deform_conv_forward is theirs["deform_conv_forward"]
+        assert compiled.masked_im2col_forward is theirs["masked_im2col_forward"]
     assert all(getattr(compiled, name) is function for name, function in theirs.items())
 
 

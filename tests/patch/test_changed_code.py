@@ -29,6 +29,7 @@ def call_the_ops():
     ops.batched_nms(boxes, boxes[:, 0], torch.arange(1100) % 2, 0.5)
     for pool in (ops.RoIPool(2, 1), ops.RoIAlign(2, 1, 2), ops.PSRoIPool(2, 1), ops.PSRoIAlign(2, 1, 2)):
         pool(x, [boxes[:2]])
+    ops.DeformConv2d(4, 1, 1)(x, x[:, :2])
     for fmt, columns in (
         (("xywhr", 5), ("xyxyxyxy", 8)) if hasattr(torch.ops.torchvision, "box_iou_rotated") else ()
     ):

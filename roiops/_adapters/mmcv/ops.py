@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from roiops._adapters.detr.functions import attend
 from roiops._adapters.mmcv.conventions import rotated_boxes
 from roiops._adapters.replacement import Function
 from roiops._adapters.serving import together
@@ -44,4 +45,5 @@ def _diff_iou_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor | None:
 TABLE = [
     Function("mmcv.ops.diff_iou_rotated:diff_iou_rotated_2d", _diff_iou_2d),
     Function("mmcv.ops.diff_iou_rotated:diff_iou_rotated_3d", _diff_iou_3d),
+    Function("mmcv.ops.multi_scale_deform_attn:multi_scale_deformable_attn_pytorch", attend),
 ]

@@ -17,6 +17,7 @@ from torch import DispatchKey, Tensor
 
 from roiops._adapters import serving
 from roiops._adapters.replacement import DECLINED, RECORDED, SERVED, Replacement
+from roiops._adapters.torchvision import deform_conv
 from roiops._adapters.torchvision.conventions import nms_threshold, with_their_errors, within_limits
 from roiops._ops.boxes.box_iou_rotated import box_iou_rotated
 from roiops._ops.pooling.roi_pool import in_output_order
@@ -125,6 +126,10 @@ class Kernel(Replacement):
 
 _BINS = "rois spatial_scale pooled_height pooled_width"
 _BACKWARD = f"grad {_BINS} batch_size channels height width sampling_ratio aligned"
+_CONVOLUTION = (
+    "input weight offset mask bias stride_h stride_w pad_h pad_w dilation_h dilation_w groups offset_groups"
+    " use_mask"
+)
 _ps_roi_pool, _ps_roi_align = (partial(_with_channels, op) for op in (_OURS.ps_roi_pool, _OURS.ps_roi_align))
 TABLE = [
     Kernel("nms", "dets scores iou_threshold", _nms, _DEVICE_KEYS),
@@ -134,4 +139,6 @@ TABLE = [
     Kernel("ps_roi_pool", f"input {_BINS}", _pooling(_ps_roi_pool), _ALL_KEYS),
     Kernel("ps_roi_align", f"input {_BINS} sampling_ratio", _pooling(_ps_roi_align), _ALL_KEYS),
     Kernel("box_iou_rotated", "boxes1 boxes2", _box_iou_rotated, _DEVICE_KEYS),
+    Kernel("deform_conv2d", _CONVOLUTION, deform_conv.forward, _ALL_KEYS),
+    Kernel("_deform_conv2d_backward", f"grad {_CONVOLUTION}", deform_conv.backward, _DEVICE_KEYS),
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from roiops._adapters import serving
 from roiops._adapters.replacement import Function
-from roiops._adapters.torchvision import kernels
+from roiops._adapters.torchvision import deform_conv, kernels
 from roiops._adapters.torchvision.conventions import can_pool, nms_threshold, with_their_errors
 from roiops._ops.boxes.box_iou import box_iou
 from roiops._ops.nms.nms import batched_nms, nms
@@ -113,5 +113,6 @@ TABLE = [
         _multiscale_roi_align,
         absorbs={"mapper.__call__": "torchvision.ops.poolers:LevelMapper.__call__"},
     ),
+    _row("deform_conv:deform_conv2d", deform_conv.function),
     *kernels.TABLE,
 ]

@@ -34,9 +34,9 @@ def _public(*modules: ModuleType) -> dict[str, Callable[..., Any]]:
     return {each.__name__: each for each in functions if isfunction(each) and each.__name__[0] != "_"}
 
 
-KERNELS = _public(suppression, pooling)
-# These are made of torch's and torchvision's ops.
-_FORMULAS = _public(attention, deform_conv, focal_loss, masked_conv, sync_bn, vertices)
+KERNELS = _public(suppression, pooling, attention, deform_conv)
+# These are made of torch's ops.
+_FORMULAS = _public(focal_loss, masked_conv, sync_bn, vertices)
 _SERVED = {
     **KERNELS,
     **_FORMULAS,

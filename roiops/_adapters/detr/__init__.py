@@ -1,0 +1,1 @@
+"""Deformable attention in transformers, Ultralytics, rfdetr and the research repositories."""
