@@ -1,11 +1,14 @@
 """Where each library calls deformable attention. Reading this imports none of them."""
 
+from collections.abc import Callable
+from typing import Any
+
 from roiops._adapters.detr import extension, rfdetr
 from roiops._adapters.detr.functions import attend, attend_by_method, attend_in_module
 from roiops._adapters.replacement import Compiled, FailedImport, Function, Replacement, StandIn
 
 # Each model of transformers has a copy of one of three functions.
-TRANSFORMERS = {
+TRANSFORMERS: dict[tuple[str, Callable[..., Any]], tuple[str, ...]] = {
     ("MultiScaleDeformableAttention.forward", attend_in_module): (
         *("deformable_detr", "grounding_dino", "mm_grounding_dino", "rt_detr", "lw_detr", "rf_detr"),
         *("omdet_turbo", "pp_doclayout_v2", "pp_doclayout_v3", "pp_doclayout_v4"),
