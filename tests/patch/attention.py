@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 import torch
 
 import roiops
@@ -45,3 +46,18 @@ def compare(call, *rows, tolerance=1e-4):
         if ours is not None or theirs is not None:
             assert_near(ours, theirs, tolerance)
     return actual
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.call = call
+
+    def forward(self, value, locations, weights):
+        return self.call(value, locations, weights)
+
+
+def run_onnx(stored, inputs):
+    session = pytest.importorskip("onnxruntime").InferenceSession(stored)
+    feed = {given.name: each.numpy() for given, each in zip(session.get_inputs(), inputs, strict=True)}
+    return torch.from_numpy(session.run(None, feed)[0])

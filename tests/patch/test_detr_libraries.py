@@ -1,5 +1,6 @@
 """Ultralytics, rfdetr and GroundingDINO, where they are installed, and research code's compiled modules."""
 
+import io
 import sys
 from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -11,7 +12,17 @@ import torch
 import roiops
 from roiops._adapters import DETRS
 from tests.patch import replacing
-from tests.patch.attention import CELLS, SHAPES, STARTS, attention_inputs, compare, stir, with_gradients
+from tests.patch.attention import (
+    CELLS,
+    SHAPES,
+    STARTS,
+    Wrapped,
+    attention_inputs,
+    compare,
+    run_onnx,
+    stir,
+    with_gradients,
+)
 from tests.patch.helpers import assert_near
 
 GROUNDING_DINO = "groundingdino.models.GroundingDINO.ms_deform_attn"
@@ -116,12 +127,21 @@ def test_a_compiled_module_that_loads_keeps_the_calls_that_we_do_not_serve(monke
     assert module.ms_deform_attn_forward is theirs
 
 
-def test_the_stand_in_refuses_to_be_traced():
-    value, *points = attention_inputs()
-    shapes, starts = torch.tensor(SHAPES), torch.tensor(STARTS)
-    with roiops.patch(), pytest.raises(NotImplementedError, match="cannot be traced"):
-        forward = import_module("MultiScaleDeformableAttention").ms_deform_attn_forward
-        torch.jit.trace(lambda value: forward(value, shapes, starts, *points, 64), value)
+def test_research_code_exports_to_standard_onnx_nodes():
+    inputs, file = attention_inputs(), io.BytesIO()
+
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(_, value, *points):
+            forward = import_module("MultiScaleDeformableAttention").ms_deform_attn_forward
+            return forward(value, torch.tensor(SHAPES), torch.tensor(STARTS), *points, 64)
+
+    with roiops.patch():
+        torch.onnx.export(Wrapped(Attention.apply), tuple(inputs), file, dynamo=False)
+    inputs = [each.flip(0) for each in inputs]
+    assert_near(
+        run_onnx(file.getvalue(), inputs), roiops.reference.ms_deform_attn(inputs[0], SHAPES, *inputs[1:])
+    )
 
 
 def test_a_module_whose_import_of_its_ops_failed_before_the_patch(monkeypatch):

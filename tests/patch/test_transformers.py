@@ -12,7 +12,16 @@ import roiops
 from roiops._adapters import DETRS
 from roiops._adapters.detr.table import TRANSFORMERS
 from tests.patch import replacing
-from tests.patch.attention import SHAPES, STARTS, attention_inputs, compare, stir, with_gradients
+from tests.patch.attention import (
+    SHAPES,
+    STARTS,
+    Wrapped,
+    attention_inputs,
+    compare,
+    run_onnx,
+    stir,
+    with_gradients,
+)
 from tests.patch.helpers import assert_near, profiled
 
 hf = pytest.importorskip("transformers")
@@ -165,18 +174,8 @@ def test_a_whole_model_in_half_precision(autocast):
     compare(infer, FUNCTIONS["deformable_detr"], tolerance=0.05)
 
 
-class Wrapped(torch.nn.Module):
-    def __init__(self, call):
-        super().__init__()
-        self.call = call
-
-    def forward(self, value, locations, weights):
-        return self.call(value, locations, weights)
-
-
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_an_export_holds_the_librarys_ops(dynamo):
-    runtime = pytest.importorskip("onnxruntime")
     (call, inputs), file = attention("deformable_detr"), io.BytesIO()
     with roiops.patch():
         program = torch.onnx.export(
@@ -184,9 +183,7 @@ def test_an_export_holds_the_librarys_ops(dynamo):
         )
     stored = program.model_proto.SerializeToString() if dynamo else file.getvalue()
     assert not dynamo or "roiops" not in program.exported_program.graph_module.code
-    session = runtime.InferenceSession(stored)
-    feed = {given.name: each.numpy() for given, each in zip(session.get_inputs(), inputs, strict=True)}
-    assert_near(torch.from_numpy(session.run(None, feed)[0]), call(*inputs))
+    assert_near(run_onnx(stored, inputs), call(*inputs))
 
 
 @each_form

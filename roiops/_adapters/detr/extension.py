@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from roiops._adapters import serving
-from roiops._adapters.replacement import NotServed
-from roiops._ops.deformable.ms_deform_attn import backward_op, forward_op
+from roiops._ops.deformable.ms_deform_attn import backward_op, forward_op, ms_deform_attn_in_torch
 
 
 def forward(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-    return forward_op(value.detach(), locations.detach(), weights.detach(), shapes, starts, [], None, False)
+    rest = shapes, starts, (), None, False
+    if serving.is_recording():  # the ONNX exporter takes the ops that it finds inside an autograd function
+        return ms_deform_attn_in_torch(value, locations, weights, *rest)
+    return forward_op(value.detach(), locations.detach(), weights.detach(), *rest)
 
 
 def backward(
@@ -25,11 +27,6 @@ def backward(
 def _forward(
     value: Tensor, shapes: Tensor, starts: Tensor, at: Tensor, weights: Tensor, _step: int
 ) -> Tensor:
-    if serving.is_recording():  # Mask2Former and MaskDINO catch this, and record their Python function
-        raise NotServed(
-            "the compiled deformable attention cannot be traced or exported, nor can roiops in its place. "
-            "Make the layer call the repository's own PyTorch function for that"
-        )
     return forward(value, shapes, starts, at, weights)
 
 

@@ -230,7 +230,7 @@ def _backward(
     return shared.as_gradients(wanted, (value, locations, weights), (of_value, of_locations, of_weights))
 
 
-def _in_torch(
+def ms_deform_attn_in_torch(
     value: Tensor, locations: Tensor, weights: Tensor, shapes: Any, starts: Any, sizes: Any, *rest: Any
 ) -> Tensor:
     pairs = list(zip(sizes[::2], sizes[1::2], strict=True)) if shapes is None else shapes.tolist()
@@ -247,7 +247,7 @@ backward_op: Function = register(
     " Tensor? shapes, Tensor? starts, SymInt[] sizes, int[]? points, bool discrete) -> Tensor[]",
     kernel=_backward,
     outputs=_gradients,
-    gradient=shared.second_gradient(_in_torch),
+    gradient=shared.second_gradient(ms_deform_attn_in_torch),
     differentiable=["grad", "value", "locations", "weights"],
 )
 forward_op = register(
