@@ -45,3 +45,7 @@ def with_gradients(function, *inputs):
     out = function(*leaves)
     weights = torch.arange(out.numel()).cos().view(out.shape).to(out.dtype)
     return out.detach(), *torch.autograd.grad(out, leaves, weights)
+
+
+def doubles(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
