@@ -17,6 +17,7 @@ cpu: _Cpu
 cuda: _Cuda | None
 max_levels: int
 max_attention_levels: int
+max_focal_classes: int
 
 def have_readable_data(tensors: list[Tensor]) -> bool: ...
 

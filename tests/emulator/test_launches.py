@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from roiops._adapters.mmcv.ext import focal_loss
 from roiops._ops.boxes import box_iou as _box_iou
 from roiops._ops.boxes import box_iou_rotated as _box_iou_rotated
 from roiops._ops.nms import nms as _nms
@@ -48,6 +49,17 @@ def launches(kernel, *arguments, compare=assert_same):
 def test_nms(count, expected):
     boxes = random_boxes(count, field=30, sides=(30, 60))
     assert launches(_nms.greedy_nms, boxes, normal(count), None, 0.5) == (expected, ["_local_scalar_dense"])
+
+
+@pytest.mark.parametrize(
+    "fill", [focal_loss.sigmoid_focal_loss_forward, focal_loss.sigmoid_focal_loss_backward]
+)
+def test_focal_loss(fill):
+    def filled(logits, labels, weights):
+        fill(logits, labels, weights, out := torch.empty_like(logits), 2.0, 0.25)
+        return out
+
+    assert launches(filled, normal(70, 80).half(), torch.arange(70), normal(80)) == (1, [])
 
 
 def test_nms_rotated():

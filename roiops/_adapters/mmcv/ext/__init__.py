@@ -17,6 +17,7 @@ from roiops._adapters.mmcv.ext import (
     focal_loss,
     masked_conv,
     pooling,
+    softmax_focal_loss,
     suppression,
     sync_bn,
     vertices,
@@ -34,9 +35,9 @@ def _public(*modules: ModuleType) -> dict[str, Callable[..., Any]]:
     return {each.__name__: each for each in functions if isfunction(each) and each.__name__[0] != "_"}
 
 
-KERNELS = _public(suppression, pooling, attention, deform_conv)
+KERNELS = _public(suppression, pooling, attention, deform_conv, focal_loss)
 # These are made of torch's ops.
-_FORMULAS = _public(focal_loss, masked_conv, sync_bn, vertices)
+_FORMULAS = _public(masked_conv, softmax_focal_loss, sync_bn, vertices)
 _SERVED = {
     **KERNELS,
     **_FORMULAS,

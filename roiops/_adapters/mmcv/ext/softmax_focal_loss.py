@@ -1,8 +1,7 @@
-"""Focal losses. Each backward function writes the derivative of each loss, which mmcv then scales."""
+"""The softmax focal loss. The backward function writes each loss's derivative, which mmcv then scales."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from roiops._adapters.mmcv.conventions import working
 
@@ -14,25 +13,6 @@ def _is_target(scores: Tensor, target: Tensor) -> Tensor:
 def _weighted(values: Tensor, target: Tensor, weight: Tensor) -> Tensor:
     """A whole row has the weight of its target's class."""
     return values * weight.detach().index_select(0, target)[:, None] if weight.numel() else values
-
-
-def sigmoid_focal_loss_forward(
-    input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
-) -> None:
-    logits, positive = working(input), _is_target(input, target)
-    right = torch.where(positive, logits, -logits)  # the logit of the right answer
-    losses = (-right).sigmoid() ** gamma * logsigmoid(right)
-    output.copy_(_weighted(torch.where(positive, -alpha * losses, (alpha - 1) * losses), target, weight))
-
-
-def sigmoid_focal_loss_backward(
-    input: Tensor, target: Tensor, weight: Tensor, grad_input: Tensor, gamma: float, alpha: float
-) -> None:
-    logits, positive = working(input), _is_target(input, target)
-    right = torch.where(positive, logits, -logits)
-    miss = (-right).sigmoid()
-    slopes = miss**gamma * (miss - gamma * right.sigmoid() * logsigmoid(right))
-    grad_input.copy_(_weighted(torch.where(positive, -alpha * slopes, (1 - alpha) * slopes), target, weight))
 
 
 def _chances(softmax: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
