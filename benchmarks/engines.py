@@ -149,10 +149,9 @@ def exported(
     module.forward = function
     arrays = {f"input{i}": tensor.numpy() for i, tensor in enumerate(inputs)}
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the tracing exporter is deprecated, but takes a tenth of the time
-        torch.onnx.export(
-            module, tuple(inputs), file, dynamo=False, input_names=[*arrays], output_names=["out"]
-        )  # type: ignore[arg-type]
+        warnings.simplefilter("ignore")  # the tracing exporter is deprecated, but far quicker
+        names: dict[str, Any] = {"input_names": [*arrays], "output_names": ["out"]}
+        torch.onnx.export(module, tuple(inputs), file, dynamo=False, **names)  # type: ignore[arg-type]
     compilers = {
         OPENVINO: lambda: _run_openvino(_openvino_core().read_model(file.getvalue()), [*arrays.values()]),
         ONNXRUNTIME: lambda: _run_onnxruntime(file.getvalue(), arrays, shape),

@@ -83,7 +83,9 @@ def _work(passes: str, call: Convolution, _: Proposals, device: str, with_engine
         **(engines.deform_conv2d(*tensors) if with_engines else {}),
     }
     if call.map is None:
-        sides[PLAIN] = side(passes, lambda *both: conv2d(*both, *window, call.groups), tensors[:2], out)
+        sides[PLAIN] = side(
+            passes, lambda x, weight: conv2d(x, weight, *window, call.groups), tensors[:2], out
+        )
     return Work(sides, tensors, partial(close, call.dtype), calls=20 if tensors[0].numel() < 1000 else 1)
 
 

@@ -10,6 +10,9 @@
 #include "common/boxes/box_iou_rotated.h"
 #include "common/boxes/coding.h"
 #include "common/boxes/match_boxes.h"
+#include "common/deformable/deform_conv2d.h"
+#include "common/deformable/ms_deform_attn.h"
+#include "common/losses/focal_loss.h"
 #include "common/nms/nms.h"
 #include "common/nms/propose.h"
 #include "common/nms/select_detections.h"
@@ -338,6 +341,90 @@ void pasting(const Run& run) {
   run.add("paste_masks", out);
 }
 
+// The deformable kernels may fuse their sums, so results agree within rounding, and all input is finite.
+template <class T>
+constexpr double kSumError = std::is_same_v<T, double>  ? 1e-10
+                             : std::is_same_v<T, float> ? 1e-3
+                                                        : 0.6;
+
+template <class T>
+void describe(Sampled& p, const Run& run, const std::vector<T>& value, int cells, int channels,
+              int64_t queries) {
+  p.dtype = run.dtype, p.images = 2, p.cells = cells, p.heads = 3, p.channels = channels, p.queries = queries;
+  p.value = value.data(), p.head_stride = channels, p.cell_stride = 3 * channels;
+  p.image_stride = p.cell_stride * cells;
+}
+
+template <class T>
+void attention(const Run& run, int channels, int queries, bool discrete) {
+  using W = Work<T>;
+  constexpr int kCells = 16 * 8 + 4 * 2, kPoints = 7;
+  const auto value = values<T>(2 * kCells * 3 * channels, 0);
+  const auto weights = values<W>(2 * queries * 3 * kPoints, 0);
+  std::vector<W> locations(2 * weights.size());
+  for (W& each : locations) each = spoiled(uniform(-0.2, 1.2), 50);
+  auto out = unwritten<T>(2 * queries * 3 * channels), of_value = unwritten<T>(value.size());
+  auto of_locations = unwritten<W>(locations.size()), of_weights = unwritten<W>(weights.size());
+  Attention p{};
+  describe(p, run, value, kCells, channels, queries);
+  p.levels[0] = {16, 8, 0, 0, 4}, p.levels[1] = {4, 2, 16 * 8, 4, 3}, p.level_count = 2, p.points = kPoints;
+  p.locations = {locations.data(), nullptr, true}, p.weights = {weights.data(), nullptr, true};
+  p.discrete = discrete, p.out = out.data();
+  cpu::ms_deform_attn_forward(p, run.threads);
+  run.add("ms_deform_attn", out, kSumError<T>);
+  out = values<T>(out.size(), 0);
+  p.out = out.data(), p.grad_value = of_value.data();
+  p.locations.grad = of_locations.data(), p.weights.grad = of_weights.data();
+  cpu::ms_deform_attn_backward(p, run.threads);
+  run.add("ms_deform_attn's value gradient", of_value, kSumError<T>);
+  run.add("ms_deform_attn's location gradient", of_locations, kSumError<W>);
+  run.add("ms_deform_attn's weight gradient", of_weights, kSumError<W>);
+}
+
+template <class T>
+void convolution(const Run& run, int channels) {
+  using W = Work<T>;
+  constexpr int kHeight = 9, kWidth = 11, kPixels = kHeight * kWidth, kTaps = 9;
+  const auto input = values<T>(2 * 3 * channels * kPixels, 0);
+  auto value = unwritten<T>(input.size());
+  cpu::transpose({run.dtype, run.dtype, input.data(), value.data(), 2, 3 * channels, kPixels}, run.threads);
+  run.add("transpose", value);
+  const auto mask = values<W>(2 * 3 * kTaps * kPixels, 0);
+  const auto offset = values<W>(2 * mask.size(), 50);
+  auto columns = unwritten<T>(value.size() * kTaps);
+  auto of_value = unwritten<W>(value.size());
+  auto of_offset = unwritten<W>(offset.size()), of_mask = unwritten<W>(mask.size());
+  Convolution p{};
+  describe(p, run, value, kPixels, channels, kPixels * kTaps);
+  p.y = {kHeight, kHeight, 3, 1, 1, 1}, p.x = {kWidth, kWidth, 3, 1, 2, 2}, p.pixels = kPixels;
+  p.offset = {{offset.data(), nullptr, true}, 2 * 3 * kTaps * kPixels, kPixels, 1};
+  p.mask = {{mask.data(), nullptr, true}, 3 * kTaps * kPixels, kPixels, 1};
+  p.out = columns.data();
+  cpu::deform_conv2d_forward(p, run.threads);
+  run.add("deform_conv2d", columns, kSumError<T>);
+  columns = values<T>(columns.size(), 0);
+  p.out = columns.data(), p.grad_value = of_value.data(), p.slope_at_edge = true;
+  p.offset.grad = of_offset.data(), p.mask.grad = of_mask.data();
+  cpu::deform_conv2d_backward(p, run.threads);
+  run.add("deform_conv2d's input gradient", of_value, kSumError<W>);
+  run.add("deform_conv2d's offset gradient", of_offset, kSumError<W>);
+  run.add("deform_conv2d's mask gradient", of_mask, kSumError<W>);
+}
+
+template <class T>
+void focal_loss(const Run& run, double gamma, bool derivative) {
+  constexpr int kRows = 3001, kClasses = 15;
+  const auto logits = values<T>(kRows * kClasses, 20);
+  const auto weights = values<T>(kClasses + 1, 0);
+  std::vector<int64_t> labels(kRows);
+  for (int64_t& each : labels) each = below(kClasses + 1);
+  auto out = unwritten<T>(logits.size());
+  cpu::sigmoid_focal_loss({run.dtype, logits.data(), labels.data(), weights.data(), false, kRows,
+                           kClasses + 1, kClasses, gamma, 0.25, derivative, out.data()},
+                          run.threads);
+  run.add("sigmoid_focal_loss", out);
+}
+
 void anchors(const Run& run) {
   const auto base = boxes<float>(9, 1, 300, 0);
   auto out = unwritten<float>(9 * 103 * 121 * 4);
@@ -356,6 +443,13 @@ void every_op(const Run& run) {
     }
   }
   pasting<T>(run);
+  for (int channels : {3, 32, 43}) {
+    for (int queries : {5, 200}) attention<T>(run, channels, queries, channels == 3 && queries == 5);
+    convolution<T>(run, channels);
+  }
+  for (double gamma : {2.0, 1.5}) {
+    for (bool derivative : {false, true}) focal_loss<T>(run, gamma, derivative);
+  }
   for (int64_t columns : {1, 7, 90}) select_detections<T>(run, 1501, columns, 300);
   if constexpr (std::is_floating_point_v<T>) {  // the other ops see only the working precision
     for (int64_t count : {1, 7, 131, 3001}) {

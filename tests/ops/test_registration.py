@@ -70,10 +70,14 @@ def test_opcheck(device_backend, name):
     # Tracing takes the same route whatever the kernel, so the emulator's module needs only the quick checks.
     repeated = device_backend.kind == "emulated" or emulator.SANITIZED
     quick = {"test_utils": ("test_schema", "test_faketensor")} if repeated else {}
+    # These ops' own gradients are the reference's. Tracing those is slow, and no compiler asks for it.
+    differentiated = name not in ("ms_deform_attn_backward", "deform_conv2d_backward")
     for arguments in SAMPLES[name]:
         op = getattr(torch.ops.roiops, name).default
         first, *rest = moved(arguments, device_backend.device)
-        first = tree_map_only(torch.Tensor, lambda x: x.requires_grad_(x.is_floating_point()), first)
+        first = tree_map_only(
+            torch.Tensor, lambda x: x.requires_grad_(differentiated and x.is_floating_point()), first
+        )
         assert set(torch.library.opcheck(op, (first, *rest), **quick).values()) == {"SUCCESS"}
 
 

@@ -69,11 +69,11 @@ def test_checkpointing_changes_nothing(name):
 
 
 @each_with_gradient
-def test_boxes_that_change_before_the_backward_pass_are_noticed(name):
+def test_boxes_or_points_that_change_before_the_backward_pass_are_noticed(name):
     op, (arguments, *_) = SMALL[name]
-    first, boxes, *rest = moved(arguments, "cpu")
-    out = op(each_tensor(torch.Tensor.requires_grad_, first), boxes, *rest)
-    boxes.mul_(1)
+    first, *rest = moved(arguments, "cpu")
+    out = op(each_tensor(torch.Tensor.requires_grad_, first), *rest)
+    tensors_in(rest)[0].mul_(1)
     with pytest.raises(RuntimeError, match="inplace"):
         out.sum().backward()
 

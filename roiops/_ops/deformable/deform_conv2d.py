@@ -39,7 +39,7 @@ def deform_conv2d(
         mask: `[N, G * kh * kw, H', W']`, a factor for each sample.
 
     Returns:
-        `[N, O, H', W']`, contiguous, in the dtype of `input` or that of autocast. What lies off the map adds 0.
+        `[N, O, H', W']`, in the dtype of `input` or that of autocast. What lies off the map adds 0.
     """
     window = (int_pair(stride, "stride"), int_pair(padding, "padding"), int_pair(dilation, "dilation"))
     arguments = (for_products(input), offset, weight, bias, mask, *window, True)
@@ -63,6 +63,11 @@ def for_products(input: Tensor) -> Tensor:
     return input
 
 
+def _two(value: IntPair, name: str) -> tuple[int, int]:
+    height, width = int_pair(value, name)
+    return height, width
+
+
 class DeformConv2d(nn.Module):
     """`deform_conv2d` as a module, with the arguments, state dict and initial values of torchvision's."""
 
@@ -81,14 +86,8 @@ class DeformConv2d(nn.Module):
         if groups < 1 or in_channels % groups or out_channels % groups:
             raise ValueError(f"groups must divide {in_channels} and {out_channels} channels, got {groups}")
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size, self.stride = (
-            tuple(int_pair(kernel_size, "kernel_size")),
-            tuple(int_pair(stride, "stride")),
-        )
-        self.padding, self.dilation = (
-            tuple(int_pair(padding, "padding")),
-            tuple(int_pair(dilation, "dilation")),
-        )
+        self.kernel_size, self.stride = _two(kernel_size, "kernel_size"), _two(stride, "stride")
+        self.padding, self.dilation = _two(padding, "padding"), _two(dilation, "dilation")
         self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size))
         self.bias: Tensor | None
         self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
@@ -100,7 +99,7 @@ class DeformConv2d(nn.Module):
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         return deform_conv2d(
             input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        )  # type: ignore[arg-type]
+        )
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")
@@ -130,7 +129,7 @@ def _output_shape(
         raise ValueError(
             f"input, with its padding, must be as large as the kernel {kernel}, got {list(input.shape)}"
         )
-    checks.check_shape("offset", offset, [images, "G * kh * kw * 2", *pixels])
+    checks.check_shape("offset", offset, [images, "G * kh * kw * 2", *pixels], f" for a map of {size}")
     groups, extra = divmod(int(offset.shape[1]), 2 * int(math.prod(kernel)))
     if extra or not groups or channels % groups:
         needed = (
@@ -176,8 +175,10 @@ def _backward(grad: Tensor, wanted: Sequence[bool], *arguments: Any) -> list[Ten
 
 
 def _in_torch(input: Tensor, offset: Tensor, weight: Tensor, bias: Any, mask: Any, *rest: Any) -> Tensor:
-    *window, slope_at_edge = rest
-    return reference.deform_conv2d(input, offset, weight, bias, *window, mask, slope_at_edge=slope_at_edge)  # type: ignore[call-arg]
+    stride, padding, dilation, slope_at_edge = rest
+    return reference.deform_conv2d(
+        input, offset, weight, bias, stride, padding, dilation, mask, slope_at_edge=slope_at_edge
+    )
 
 
 # At exactly one cell before the map, where a fresh layer's border taps lie, torchvision gives the offset a

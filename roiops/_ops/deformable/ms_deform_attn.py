@@ -33,7 +33,7 @@ def ms_deform_attn(
         value: `[B, S, M, D]`, for `M` heads of `D` channels. The `S` cells are the levels one after another,
             each row by row.
         spatial_shapes: each level's height and width, as `L` pairs or an `[L, 2]` tensor on any device.
-        locations: `[B, Q, M, L, P, 2]` or `[B, Q, M, K, 2]` as `(x, y)`, where 0 and 1 are a map's outer edges.
+        locations: `[B, Q, M, L, P, 2]` or `[B, Q, M, K, 2]` as `(x, y)`, where 0 and 1 are a map's edges.
         weights: in the shape of `locations` without its last axis. They are used as they are given.
         points_per_level: how many of the `K` points lie on each level. By default each has `K / L`.
         discrete: read one cell for each point, as RT-DETRv2 can, and give `locations` no gradient.
@@ -129,7 +129,7 @@ def points_on_levels(weights: Tensor, levels: int, points: Sequence[int] | None)
 @lru_cache(maxsize=64)
 def _levels(
     cells: int, sizes: tuple[int, ...], starts: tuple[int, ...], *points: int
-) -> list[tuple[int, ...]]:
+) -> list[tuple[int, int, int, int]]:
     """Each level's height, width, first cell and number of points."""
     pairs, levels, end = list(zip(sizes[::2], sizes[1::2], strict=True)), [], 0
     if not 1 <= min(sizes) <= max(sizes) <= shared.MAX_SIDE:
@@ -242,9 +242,11 @@ def ms_deform_attn_in_torch(
     return reference.ms_deform_attn(value, pairs, locations, weights, *rest)
 
 
+# The levels' sizes come either as the tensor `shapes`, or flattened in `spatial_shapes`.
 backward_op: Function = register(
     "ms_deform_attn_backward(Tensor grad, bool[] wanted, Tensor value, Tensor locations, Tensor weights,"
-    " Tensor? shapes, Tensor? starts, SymInt[] sizes, int[]? points, bool discrete) -> Tensor[]",
+    " Tensor? shapes, Tensor? starts, SymInt[] spatial_shapes, int[]? points_per_level, bool discrete)"
+    " -> Tensor[]",
     kernel=_backward,
     outputs=_gradients,
     gradient=shared.second_gradient(ms_deform_attn_in_torch),
@@ -252,7 +254,7 @@ backward_op: Function = register(
 )
 forward_op = register(
     "ms_deform_attn(Tensor value, Tensor locations, Tensor weights, Tensor? shapes, Tensor? starts,"
-    " SymInt[] sizes, int[]? points, bool discrete) -> Tensor",
+    " SymInt[] spatial_shapes, int[]? points_per_level, bool discrete) -> Tensor",
     kernel=_attend,
     outputs=_output,
     gradient=shared.gradient(backward_op, 3),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from roiops._runtime import checks
-from roiops._runtime.native import work_dtype
+from roiops._runtime.native import dense, work_dtype
 from roiops._runtime.registry import Function
 from roiops._runtime.transforms import attach
 
@@ -101,8 +101,10 @@ def second_gradient(in_torch: Function) -> Function:
                 found = torch.func.vjp(lambda *x: in_torch(*restored([*x, *constants])), *sources)[1](grad)
                 return [each for each, flag in zip(found, flags, strict=True) if flag]
 
-            _, second = torch.func.vjp(backward, *(each.to(dtype) for each in (grad, *sources)))
-            return second([each.to(dtype) for each in outer])
+            # A matrix product's bits depend on its operands' strides, and autocast would narrow it.
+            with torch.autocast(grad.device.type, enabled=False):
+                second = torch.func.vjp(backward, *(dense(each, dtype) for each in (grad, *sources)))[1]
+                return second([dense(each, dtype) for each in outer])
 
         return attach(compute(), [grad, *saved[: len(flags)]], [grad, *saved], pull_back)
 
