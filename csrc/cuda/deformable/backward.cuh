@@ -24,9 +24,10 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
   PointId id{plane, number, 0};
   id.point = bins.per_query.divmod(id.query);
   const Point<W> point = points.template read<T>(levels, id);
-  int bin = -1;
-  each<4>([&](int corner) { bin = bin < 0 ? point.cells[corner] : bin; });
-  if (bin < 0) return;
+  if (!point.on_map) return;
+  const bool top = point.on_map & 0b0011, bottom = point.on_map & 0b1100;
+  const bool left = point.on_map & 0b0101, right = point.on_map & 0b1010;
+  const int bin = point.cell + (top ? 0 : point.width) + !left;
   const int64_t first = bins.first_of(plane.index);
   uint32_t* start = bins.start(plane.index, id.query & (bins.slices - 1), bin);
   if (pass == SortPass::kCount) {
@@ -46,10 +47,9 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
     bins.numbers[first + place] = number;
     return;
   }
-  const auto reads = [&](int a, int b) { return point.cells[a] >= 0 || point.cells[b] >= 0; };
   static_cast<BinnedPoint<W>*>(bins.sorted)[first + place] = {
-      number, AxisShares<W>::of(point.between.down, reads(0, 1), reads(2, 3)),
-      AxisShares<W>::of(point.between.right, reads(0, 2), reads(1, 3)), point.weight};
+      number, AxisShares<W>::of(point.between.down, top, bottom),
+      AxisShares<W>::of(point.between.right, left, right), point.weight};
 }
 
 template <class Points>

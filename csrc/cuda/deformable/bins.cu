@@ -111,7 +111,8 @@ struct CellSum {
         if (step && !__any_sync(kAllLanes, listed >> (leader + step) & 1)) break;
         Pack<T, kVector> values[kBatch];
         each<kBatch>([&](int k) {
-          values[k] = load_channels<kVector>(grads, __shfl_sync(kAllLanes, offset, leader + step + k));
+          const int from = __shfl_sync(kAllLanes, offset, leader + step + k);
+          values[k] = load_channels<kVector>(grads, from, from >= 0);
         });
         each<kBatch>([&](int k) {
           const W factor = __shfl_sync(kAllLanes, weight, leader + step + k);

@@ -96,7 +96,8 @@ struct PointId {
 
 template <class W>
 struct Point {
-  int cells[4] = {-1, -1, -1, -1};  // -1 for a corner off the map
+  int cell = 0, width = 0;  // the first corner's cell, even if that is off the map, and the level's width
+  uint32_t on_map = 0;      // a bit for each corner
   Bilinear<W> between{};
   W weight = 0;
   bool inside = false;
@@ -112,11 +113,12 @@ struct Point {
     point.between = {x - floor_x, y - floor_y}, point.weight = weight;
     const int64_t first = int64_t{top} * level.width + left + level.first_cell;
     if (first >= level.end_cell) return point;
+    point.cell = static_cast<int>(first), point.width = level.width;
     each<4>([&](int corner) {
       const uint32_t row = top + corner / 2, column = left + corner % 2;
       const uint32_t cell = static_cast<uint32_t>(first) + corner / 2 * level.width + corner % 2;
       if (row < uint32_t(level.height) && column < uint32_t(level.width) && cell < uint32_t(level.end_cell))
-        point.cells[corner] = cell;
+        point.on_map |= 1 << corner;
     });
     return point;
   }
@@ -143,12 +145,11 @@ inline int lane_bits_for(int64_t count) {
   return bits;
 }
 
-// Gives zeros for an offset of -1.
+// Gives zeros unless `wanted`.
 template <int kVector, class T>
-__device__ __forceinline__ Pack<T, kVector> load_channels(const T* first, int offset) {
+__device__ __forceinline__ Pack<T, kVector> load_channels(const T* first, uint32_t offset, bool wanted) {
   Pack<T, kVector> values{};
-  if (offset >= 0)
-    values = load(reinterpret_cast<const Pack<T, kVector>*>(cell_at(first, offset, sizeof(T))));
+  if (wanted) values = load(reinterpret_cast<const Pack<T, kVector>*>(cell_at(first, offset, sizeof(T))));
   return values;
 }
 

@@ -41,7 +41,7 @@ struct AttentionPoints {
       return p.discrete ? floor(discrete_position(location, size)) : attention_position(location, size);
     };
     Point<W> point = Point<W>::at(position(y, level.height), position(x, level.width), weight, level, false);
-    if (p.discrete) point.cells[1] = point.cells[2] = point.cells[3] = -1;
+    if (p.discrete) point.on_map &= 1;
     return point;
   }
 

@@ -2,14 +2,17 @@
 //
 // A group of a few lanes spans the channels, and a block's groups take neighbouring queries of one head,
 // whose cells meet in the L1 cache. A group's items are the points of its query or, where a query has only
-// one, a run of queries. Each lane works out the corners of one item and puts them in shared memory, and then
-// the group goes through those items together.
+// one, a run of queries. Each lane works out the corners of one item, and then the group goes through those
+// items together. They pass by shuffles, because shared memory would come out of the L1 cache.
 #pragma once
 
 #include "cuda/deformable/deformable.cuh"
 #include "cuda/scratch.cuh"
 
 namespace roiops::cuda {
+
+// A run goes through the channels one cache line at a time, so that more of its cells fit in the cache.
+constexpr int kRunMaxLanes = 8;
 
 struct Groups {
   PlaneGrid grid;
@@ -19,7 +22,7 @@ struct Groups {
   template <class Points>
   static Groups of(const Sampled& p, int lanes) {
     const int64_t wanted = tuning::kSamplingBlocksPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
-    const int bits = lane_bits_for(lanes);
+    const int bits = lane_bits_for(Points::kOnePerQuery ? lesser(lanes, kRunMaxLanes) : lanes);
     for (int threads = kDeformableThreads, run = Points::kOnePerQuery ? 1 << bits : 1;;) {
       const PlaneGrid grid = PlaneGrid::of(p, p.queries, (threads >> bits) * run);
       if (grid.blocks >= wanted || threads == 2 * kWarp) return {grid, threads, bits, run};
@@ -28,37 +31,26 @@ struct Groups {
   }
 };
 
-template <class W>
-struct SamplingShared {
-  // A gap after every eighth item puts the items that a warp's groups read together in different banks.
-  static constexpr int kSlots = kDeformableThreads + kDeformableThreads / 8;
-  __device__ __forceinline__ static uint32_t slot(uint32_t thread) { return thread + thread / 8; }
-
-  Pack<int, 4> offsets[kSlots];
-  Pack<W, 4> corners[kSlots];  // the bilinear weights or, going backward, the dot products
-  W weights[kSlots];
-  LevelTable levels;
-};
-
 // A thread's place in its group, and the group's work.
 template <class T, class Points>
 struct GroupMember {
   using W = Work<T>;
 
   Plane plane;
-  uint32_t lanes, rank, leader, query, items, queries;
+  uint32_t lanes, rank, leader, query, query_step, items, queries;
 
   __device__ __forceinline__ GroupMember(const Points& points, const Groups& groups) {
     uint32_t block;
     plane = groups.grid.plane(block);
     lanes = 1 << groups.lane_bits, rank = threadIdx.x & (lanes - 1), leader = threadIdx.x - rank;
-    query = (block * (blockDim.x >> groups.lane_bits) + (threadIdx.x >> groups.lane_bits)) * groups.run;
+    query_step = blockDim.x >> groups.lane_bits;
+    query = block * query_step * groups.run + (threadIdx.x >> groups.lane_bits);
     items = Points::kOnePerQuery ? groups.run : points.per_query();
     queries = static_cast<uint32_t>(points.p.queries);
   }
 
   __device__ __forceinline__ PointId id(uint32_t item) const {
-    return Points::kOnePerQuery ? PointId{plane, query + item, 0} : PointId{plane, query, item};
+    return Points::kOnePerQuery ? PointId{plane, query + item * query_step, 0} : PointId{plane, query, item};
   }
   __device__ __forceinline__ bool has(uint32_t item) const {
     return item < items && id(item).query < queries;
@@ -68,16 +60,28 @@ struct GroupMember {
     return static_cast<const T*>(p.value) + plane.image * p.image_stride + plane.head * p.head_stride;
   }
 
-  // Reads an item, and shares its corners' offsets. The whole warp must call it, and then __syncwarp.
-  __device__ __forceinline__ Point<W> share(const Points& points, SamplingShared<W>& shared,
-                                            uint32_t item) const {
-    const Point<W> point = has(item) ? points.template read<T>(shared.levels, id(item)) : Point<W>{};
-    const int stride = static_cast<int>(points.p.cell_stride);
-    Pack<int, 4> offsets;
-    each<4>([&](int k) { offsets.at[k] = point.cells[k] < 0 ? -1 : point.cells[k] * stride; });
-    __syncwarp();
-    shared.offsets[shared.slot(threadIdx.x)] = offsets;
-    return point;
+  __device__ __forceinline__ Point<W> read(const Points& points, const LevelTable& levels,
+                                           uint32_t item) const {
+    return has(item) ? points.template read<T>(levels, id(item)) : Point<W>{};
+  }
+
+  // Gives what the group's lane `step` holds. The whole warp must call it.
+  template <class Value>
+  __device__ __forceinline__ Value from(uint32_t step, Value value) const {
+    return __shfl_sync(kAllLanes, value, leader + step);
+  }
+
+  // Loads the corners of that lane's point. The offset of a corner that is off the map may wrap around.
+  template <int kVector>
+  __device__ __forceinline__ void load_corners(Pack<T, kVector> (&values)[4], const Sampled& p, const T* map,
+                                               uint32_t step, const Point<W>& point) const {
+    const uint32_t stride = static_cast<uint32_t>(p.cell_stride);
+    const uint32_t top = from(step, point.cell * stride),
+                   packed = from(step, point.width << 4 | point.on_map);
+    const uint32_t bottom = top + (packed >> 4) * stride;
+    each<4>([&](int k) {
+      values[k] = load_channels<kVector>(map, (k & 2 ? bottom : top) + k % 2 * stride, packed & 1 << k);
+    });
   }
 };
 
@@ -85,11 +89,12 @@ template <class T, int kVector, class Points>
 __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
     deformable_forward(const __grid_constant__ Points points, const Groups groups) {
   using W = Work<T>;
-  ROIOPS_SHARED(SamplingShared<W>, shared);
-  points.prepare(shared.levels);
+  ROIOPS_SHARED(LevelTable, levels);
+  points.prepare(levels);
   const Sampled& p = points.p;
   const GroupMember<T, Points> member(points, groups);
   const uint32_t channels = p.channels, row_stride = p.heads * channels;
+  Point<W> point;
 #pragma unroll 1
   for (uint32_t first_channel = 0; first_channel < channels; first_channel += member.lanes * kVector) {
     const uint32_t channel = first_channel + member.rank * kVector;
@@ -102,25 +107,20 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
     };
 #pragma unroll 1
     for (uint32_t first = 0; first < member.items; first += member.lanes) {
-      const Point<W> point = member.share(points, shared, first + member.rank);
-      Pack<W, 4> shares;
-      each<4>([&](int k) { shares.at[k] = point.between.weight(k); });
-      shared.corners[shared.slot(threadIdx.x)] = shares;
-      shared.weights[shared.slot(threadIdx.x)] = point.weight;
-      __syncwarp();
+      if (first_channel == 0 || member.items > member.lanes)
+        point = member.read(points, levels, first + member.rank);
       const uint32_t steps = lesser(member.items - first, member.lanes);
 #pragma unroll 1
       for (uint32_t step = 0; step < steps; ++step) {
-        const uint32_t slot = shared.slot(member.leader + step);
-        const Pack<int, 4> offsets = shared.offsets[slot];
         Pack<T, kVector> values[4];
-        each<4>([&](int k) { values[k] = load_channels<kVector>(map, offsets.at[k]); });
+        member.load_corners(values, p, map, step, point);
+        const Bilinear<W> between{member.from(step, point.between.right),
+                                  member.from(step, point.between.down)};
+        const W weight = member.from(step, point.weight);
         // The point's weight comes last, or an infinite one would turn into NaN.
-        shares = shared.corners[slot];
-        const W weight = shared.weights[slot];
         each<kVector>([&](int c) {
-          W sample = widen(values[0].at[c]) * shares.at[0];
-          each<3>([&](int k) { sample = fma(widen(values[k + 1].at[c]), shares.at[k + 1], sample); });
+          W sample = widen(values[0].at[c]) * between.weight(0);
+          each<3>([&](int k) { sample = fma(widen(values[k + 1].at[c]), between.weight(k + 1), sample); });
           sums[c] = Points::kOnePerQuery ? sample * weight : fma(sample, weight, sums[c]);
         });
         if (Points::kOnePerQuery) finish(step);
@@ -129,6 +129,12 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
     if (!Points::kOnePerQuery) finish(0);
   }
 }
+
+template <class W>
+struct DotsShared {
+  Pack<W, 4> of_thread[kDeformableThreads];  // for the corners of the thread's point
+  LevelTable levels;
+};
 
 // Gives lane k of a group, for k below 4, the group's sum of dots[k]. The first two exchanges each halve the
 // numbers that a lane holds.
@@ -151,7 +157,7 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
     deformable_backward_points(const __grid_constant__ Points points, const Groups groups,
                                const Zeroed zeroed) {
   using W = Work<T>;
-  ROIOPS_SHARED(SamplingShared<W>, shared);
+  ROIOPS_SHARED(DotsShared<W>, shared);
   zeroed.clear();
   points.prepare(shared.levels);
   const Sampled& p = points.p;
@@ -160,7 +166,7 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
 #pragma unroll 1
   for (uint32_t first = 0; first < member.items; first += member.lanes) {
     const uint32_t item = first + member.rank, steps = lesser(member.items - first, member.lanes);
-    const Point<W> point = member.share(points, shared, item);
+    const Point<W> point = member.read(points, shared.levels, item);
     __syncwarp();
 #pragma unroll 1
     for (uint32_t first_channel = 0; first_channel < channels; first_channel += member.lanes * kVector) {
@@ -169,17 +175,15 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
       const T* map = in_register(member.map(p) + read);
       const T* grads = static_cast<const T*>(p.out) + dense_start(p, member.plane, p.queries) + read;
       const auto grad_of = [&](uint32_t item) {
-        return load_channels<kVector>(grads, member.has(item) ? int(member.id(item).query * row_stride) : -1);
+        return load_channels<kVector>(grads, member.id(item).query * row_stride, member.has(item));
       };
       Pack<T, kVector> grad;
       if (!Points::kOnePerQuery) grad = grad_of(0);
 #pragma unroll 1
       for (uint32_t step = 0; step < steps; ++step) {
         if (Points::kOnePerQuery) grad = grad_of(step);
-        const uint32_t slot = shared.slot(member.leader + step);
-        const Pack<int, 4> offsets = shared.offsets[slot];
         Pack<T, kVector> values[4];
-        each<4>([&](int k) { values[k] = load_channels<kVector>(map, offsets.at[k]); });
+        member.load_corners(values, p, map, step, point);
         W dots[4] = {};
         if (channel < channels) {
           each<4>([&](int k) {
@@ -188,14 +192,14 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
         }
         const W sum = sum_for_corner(dots, member.rank, member.lanes);
         if (member.rank < 4) {
-          W& total = shared.corners[slot].at[member.rank];
+          W& total = shared.of_thread[member.leader + step].at[member.rank];
           total = first_channel ? total + sum : sum;
         }
       }
     }
     __syncwarp();
     if (member.has(item)) {
-      const Pack<W, 4> dots = shared.corners[shared.slot(threadIdx.x)];
+      const Pack<W, 4> dots = shared.of_thread[threadIdx.x];
       points.template write_grads<T>(shared.levels, member.id(item), point, dots.at);
     }
   }
