@@ -86,11 +86,12 @@ constexpr int kSoftNmsComponentCost = 24;
 // Deformable attention and convolution.
 
 // The sampling kernels give a block less work until there are this many blocks for each SM.
-constexpr int kSamplingBlocksPerSm = 8;
-// In the maps' gradient a cell gets a lane for every this many points of the average cell, up to a warp.
-constexpr int kCellPointsPerLane = 2;
-// A cell with more than this many points for each of its lanes is summed by the whole block.
-constexpr unsigned kCellMaxPointsPerLane = 16;
+constexpr int kSamplingBlocksPerSm = 4;
+// In the maps' gradient a group of lanes sums a cell with up to the first number of points, a warp up to the
+// second, and else a block.
+constexpr unsigned kGroupMaxCellPoints = 32, kWarpMaxCellPoints = 256;
+// A block of those takes so few cells that it reads, on average, at most this much of the output's gradient.
+constexpr int kCellBlockMaxBytes = 256 << 10;
 // A deterministic call divides each bin into at most this many slices, which one thread then goes through.
 constexpr unsigned kBinMaxSlices = 256;
 

@@ -25,42 +25,35 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
   id.point = bins.per_query.divmod(id.query);
   const Point<W> point = points.template read<T>(levels, id);
   if (!point.on_map) return;
-  const bool top = point.on_map & 0b0011, bottom = point.on_map & 0b1100;
-  const bool left = point.on_map & 0b0101, right = point.on_map & 0b1010;
-  const int bin = point.cell + (top ? 0 : point.width) + !left;
-  const int64_t first = bins.first_of(plane.index);
-  uint32_t* start = bins.start(plane.index, id.query & (bins.slices - 1), bin);
+  uint32_t* start = bins.start_for(id, point);
   if (pass == SortPass::kCount) {
-    const uint32_t earlier = atomicAdd(start, 1u);
-    bins.arrivals[first + number] = earlier;
+    bins.arrival(id) = atomicAdd(start, 1u);
     return;
   }
+  const int64_t first = bins.first_of(plane.index);
   uint32_t place = *start;
   if (pass == SortPass::kFill && bins.numbers) {
     const uint32_t* numbers = bins.numbers + first;
     for (uint32_t other = place, end = start[bins.cells]; other < end; ++other)
       place += numbers[other] < number;
   } else {
-    place += bins.arrivals[first + number];
+    place += bins.arrival(id);
   }
   if (pass == SortPass::kList) {
     bins.numbers[first + place] = number;
     return;
   }
   static_cast<BinnedPoint<W>*>(bins.sorted)[first + place] = {
-      number, AxisShares<W>::of(point.between.down, top, bottom),
-      AxisShares<W>::of(point.between.right, left, right), point.weight};
+      number, AxisShares<W>::of(point.between.down, point.reads_row(0), point.reads_row(1)),
+      AxisShares<W>::of(point.between.right, point.reads_column(0), point.reads_column(1)), point.weight};
 }
 
 template <class Points>
 void sample_backward(const Points& points, bool of_points, GradValueForm form, const Queue& queue) {
   const Sampled& p = points.p;
-  Zeroed zeroed{};
-  const Bins bins = p.grad_value ? allocate_bins(p, points.per_query(), queue, zeroed) : Bins{};
-  if (of_points) write_point_grads(points, zeroed, queue);
+  const Bins bins = p.grad_value ? allocate_bins(p, points.per_query(), queue) : Bins{};
+  if (of_points) write_point_grads(points, bins, queue);
   if (!p.grad_value) return;
-  if (!of_points)
-    check(cudaMemsetAsync(zeroed.words, 0, zeroed.count * 4, static_cast<cudaStream_t>(queue.stream)));
   const PlaneGrid grid = PlaneGrid::of(p, bins.points, kDeformableThreads);
   const auto sort = [&](SortPass pass) {
     with_element_type(p.dtype, [&](auto element) {
@@ -68,7 +61,7 @@ void sample_backward(const Points& points, bool of_points, GradValueForm form, c
              points, bins, grid, pass);
     });
   };
-  sort(SortPass::kCount);
+  if (!of_points) sort(SortPass::kCount);
   place_bins(p, bins, queue);
   if (queue.ordered) sort(SortPass::kList);
   sort(SortPass::kFill);

@@ -8,7 +8,6 @@
 #pragma once
 
 #include "cuda/deformable/deformable.cuh"
-#include "cuda/scratch.cuh"
 
 namespace roiops::cuda {
 
@@ -49,6 +48,16 @@ struct Bins {
     return starts + (int64_t{plane} * (slices + 1) + slice) * cells + cell;
   }
   __device__ __forceinline__ int64_t first_of(uint32_t plane) const { return int64_t{plane} * points; }
+
+  // The point must have a corner on the map.
+  template <class W>
+  __device__ __forceinline__ uint32_t* start_for(PointId id, const Point<W>& point) const {
+    const int cell = point.cell + (point.reads_row(0) ? 0 : point.width) + !point.reads_column(0);
+    return start(id.plane.index, id.query & (slices - 1), cell);
+  }
+  __device__ __forceinline__ uint32_t& arrival(PointId id) const {
+    return arrivals[first_of(id.plane.index) + (id.query * per_query.value + id.point)];
+  }
 };
 
 // Where the sums go: into `p.grad_value`, which may be in the working precision and may be added to.
@@ -56,8 +65,8 @@ struct GradValueForm {
   bool wide, accumulate;
 };
 
-// Also gives the words that must be zero before the points are counted.
-Bins allocate_bins(const Sampled& p, int per_query, const Queue& queue, Zeroed& zeroed);
+// Their counts start at 0.
+Bins allocate_bins(const Sampled& p, int per_query, const Queue& queue);
 void place_bins(const Sampled& p, const Bins& bins, Stream stream);
 void sum_bins(const Sampled& p, const LevelSource& levels, const Bins& bins, GradValueForm form,
               Stream stream);

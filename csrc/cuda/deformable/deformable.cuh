@@ -102,6 +102,10 @@ struct Point {
   W weight = 0;
   bool inside = false;
 
+  // Whether it reads a cell in the first (0) or second (1) of its two rows, or columns.
+  __device__ __forceinline__ bool reads_row(int row) const { return on_map & 0b0011 << 2 * row; }
+  __device__ __forceinline__ bool reads_column(int column) const { return on_map & 0b0101 << column; }
+
   __device__ __forceinline__ static Point at(W y, W x, W weight, const BoundedLevel& level,
                                              bool slope_at_edge) {
     Point point;
@@ -123,6 +127,14 @@ struct Point {
     return point;
   }
 };
+
+// Adds up `sums` over the lanes that are a multiple of `apart` from each other, within each `span` lanes.
+template <class W, int kCount>
+__device__ __forceinline__ void sum_across(W (&sums)[kCount], uint32_t apart, uint32_t span) {
+#pragma unroll 1
+  for (; apart < span; apart *= 2)
+    each<kCount>([&](int c) { sums[c] += __shfl_xor_sync(kAllLanes, sums[c], apart); });
+}
 
 // A lane moves 16 bytes of channels at a time if the call's layout allows, and otherwise one channel. This
 // calls body(T{}, that number of channels as a constant).
@@ -149,7 +161,8 @@ inline int lane_bits_for(int64_t count) {
 template <int kVector, class T>
 __device__ __forceinline__ Pack<T, kVector> load_channels(const T* first, uint32_t offset, bool wanted) {
   Pack<T, kVector> values{};
-  if (wanted) values = load(reinterpret_cast<const Pack<T, kVector>*>(cell_at(first, offset, sizeof(T))));
+  const T* from = cell_at(first, offset, sizeof(T));
+  if (wanted) values = load(reinterpret_cast<const Pack<T, kVector>*>(from));
   return values;
 }
 

@@ -6,8 +6,7 @@
 // items together. They pass by shuffles, because shared memory would come out of the L1 cache.
 #pragma once
 
-#include "cuda/deformable/deformable.cuh"
-#include "cuda/scratch.cuh"
+#include "cuda/deformable/bins.cuh"
 
 namespace roiops::cuda {
 
@@ -16,18 +15,47 @@ constexpr int kRunMaxLanes = 8;
 
 struct Groups {
   PlaneGrid grid;
-  int threads, lane_bits, run;  // `run` is the number of queries of a group
+  int threads, lane_bits;
+  int query_bits;  // a query has 2^query_bits lanes. If that is several groups, they divide its points.
+  int items;       // of a group
 
-  // A small call gets shorter runs and then smaller blocks, so that it still reaches every SM.
+  // A small call gives a group fewer items, and then a block fewer groups, so that it still fills the GPU.
   template <class Points>
-  static Groups of(const Sampled& p, int lanes) {
-    const int64_t wanted = tuning::kSamplingBlocksPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
-    const int bits = lane_bits_for(Points::kOnePerQuery ? lesser(lanes, kRunMaxLanes) : lanes);
-    for (int threads = kDeformableThreads, run = Points::kOnePerQuery ? 1 << bits : 1;;) {
-      const PlaneGrid grid = PlaneGrid::of(p, p.queries, (threads >> bits) * run);
-      if (grid.blocks >= wanted || threads == 2 * kWarp) return {grid, threads, bits, run};
-      (run > 1 ? run : threads) /= 2;
+  static Groups of(const Points& points, int lanes) {
+    constexpr bool kRuns = Points::kOnePerQuery;
+    const int64_t sms = device_attribute(cudaDevAttrMultiProcessorCount);
+    const int bits = lane_bits_for(kRuns ? lesser(lanes, kRunMaxLanes) : lanes);
+    for (Groups g{{}, kDeformableThreads, bits, bits, kRuns ? 1 << bits : points.per_query()};;) {
+      g.grid = PlaneGrid::of(points.p, points.p.queries, (g.threads >> g.query_bits) * (kRuns ? g.items : 1));
+      if (g.grid.blocks >= tuning::kSamplingBlocksPerSm * sms) return g;
+      if (g.items > 1 && (kRuns || 1 << g.query_bits < kWarp)) {
+        g.items = ceil_div(g.items, 2), g.query_bits += !kRuns;
+      } else if (g.grid.blocks < sms && g.threads > 2 * kWarp) {
+        g.threads /= 2;
+      } else {
+        return g;
+      }
     }
+  }
+};
+
+// A point's corners, as offsets into a map whose cells are `stride` apart, in the two words that a group
+// passes around. The offset of a corner that is off the map may wrap.
+struct Corners {
+  uint32_t first, width_and_mask;
+
+  template <class W>
+  __device__ __forceinline__ static Corners of(const Point<W>& point, uint32_t stride) {
+    return {in_register(point.cell * stride), in_register(point.width << 4 | point.on_map)};
+  }
+  __device__ __forceinline__ bool on_map(int corner) const { return width_and_mask & 1 << corner; }
+  __device__ __forceinline__ uint32_t offset(int corner, uint32_t stride) const {
+    return first + corner / 2 * (width_and_mask >> 4) * stride + corner % 2 * stride;
+  }
+
+  template <class T, int kVector>
+  __device__ __forceinline__ void load(Pack<T, kVector> (&values)[4], const T* map, uint32_t stride) const {
+    each<4>([&](int k) { values[k] = load_channels<kVector>(map, offset(k, stride), on_map(k)); });
   }
 };
 
@@ -36,52 +64,56 @@ template <class T, class Points>
 struct GroupMember {
   using W = Work<T>;
 
+  const Points& points;
   Plane plane;
-  uint32_t lanes, rank, leader, query, query_step, items, queries;
+  uint32_t lanes, rank, leader, items, first_query, query_step, first_point;
 
-  __device__ __forceinline__ GroupMember(const Points& points, const Groups& groups) {
+  __device__ __forceinline__ GroupMember(const Points& points, const Groups& groups) : points(points) {
     uint32_t block;
     plane = groups.grid.plane(block);
-    lanes = 1 << groups.lane_bits, rank = threadIdx.x & (lanes - 1), leader = threadIdx.x - rank;
-    query_step = blockDim.x >> groups.lane_bits;
-    query = block * query_step * groups.run + (threadIdx.x >> groups.lane_bits);
-    items = Points::kOnePerQuery ? groups.run : points.per_query();
-    queries = static_cast<uint32_t>(points.p.queries);
+    lanes = 1 << groups.lane_bits, items = groups.items, query_step = blockDim.x >> groups.query_bits;
+    rank = in_register(threadIdx.x & (lanes - 1)), leader = in_register(threadIdx.x - rank);
+    first_query =
+        block * query_step * (Points::kOnePerQuery ? items : 1) + (threadIdx.x >> groups.query_bits);
+    first_point = ((threadIdx.x & ((1 << groups.query_bits) - 1)) >> groups.lane_bits) * items;
   }
 
   __device__ __forceinline__ PointId id(uint32_t item) const {
-    return Points::kOnePerQuery ? PointId{plane, query + item * query_step, 0} : PointId{plane, query, item};
+    if (Points::kOnePerQuery) return {plane, first_query + item * query_step, 0};
+    return {plane, first_query, first_point + item};
   }
   __device__ __forceinline__ bool has(uint32_t item) const {
-    return item < items && id(item).query < queries;
+    return item < items && id(item).query < uint32_t(points.p.queries) &&
+           id(item).point < uint32_t(points.per_query());
   }
-
-  __device__ __forceinline__ const T* map(const Sampled& p) const {
-    return static_cast<const T*>(p.value) + plane.image * p.image_stride + plane.head * p.head_stride;
-  }
-
-  __device__ __forceinline__ Point<W> read(const Points& points, const LevelTable& levels,
-                                           uint32_t item) const {
+  __device__ __forceinline__ Point<W> read(const LevelTable& levels, uint32_t item) const {
     return has(item) ? points.template read<T>(levels, id(item)) : Point<W>{};
   }
 
-  // Gives what the group's lane `step` holds. The whole warp must call it.
-  template <class Value>
-  __device__ __forceinline__ Value from(uint32_t step, Value value) const {
-    return __shfl_sync(kAllLanes, value, leader + step);
+  __device__ __forceinline__ const T* map(uint32_t channel) const {
+    const Sampled& p = points.p;
+    return in_register(static_cast<const T*>(p.value) + plane.image * p.image_stride +
+                       plane.head * p.head_stride + channel);
+  }
+  __device__ __forceinline__ T* out(uint32_t channel) const {
+    return in_register(static_cast<T*>(points.p.out) + dense_start(points.p, plane, points.p.queries) +
+                       channel);
+  }
+  // The offset from out() of an item's query.
+  __device__ __forceinline__ uint32_t row(uint32_t item) const {
+    return id(item).query * (points.p.heads * points.p.channels);
   }
 
-  // Loads the corners of that lane's point. The offset of a corner that is off the map may wrap around.
-  template <int kVector>
-  __device__ __forceinline__ void load_corners(Pack<T, kVector> (&values)[4], const Sampled& p, const T* map,
-                                               uint32_t step, const Point<W>& point) const {
-    const uint32_t stride = static_cast<uint32_t>(p.cell_stride);
-    const uint32_t top = from(step, point.cell * stride),
-                   packed = from(step, point.width << 4 | point.on_map);
-    const uint32_t bottom = top + (packed >> 4) * stride;
-    each<4>([&](int k) {
-      values[k] = load_channels<kVector>(map, (k & 2 ? bottom : top) + k % 2 * stride, packed & 1 << k);
-    });
+  // These give what the group's lane `step` holds. The whole warp must call them.
+  template <class Number>
+  __device__ __forceinline__ Number from(uint32_t step, Number number) const {
+    return __shfl_sync(kAllLanes, number, leader + step);
+  }
+  __device__ __forceinline__ Corners from(uint32_t step, Corners corners) const {
+    return {from(step, corners.first), from(step, corners.width_and_mask)};
+  }
+  __device__ __forceinline__ Bilinear<W> from(uint32_t step, Bilinear<W> between) const {
+    return {from(step, between.right), from(step, between.down)};
   }
 };
 
@@ -91,31 +123,29 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
   using W = Work<T>;
   ROIOPS_SHARED(LevelTable, levels);
   points.prepare(levels);
-  const Sampled& p = points.p;
   const GroupMember<T, Points> member(points, groups);
-  const uint32_t channels = p.channels, row_stride = p.heads * channels;
+  const uint32_t channels = points.p.channels, stride = static_cast<uint32_t>(points.p.cell_stride);
   Point<W> point;
 #pragma unroll 1
   for (uint32_t first_channel = 0; first_channel < channels; first_channel += member.lanes * kVector) {
     const uint32_t channel = first_channel + member.rank * kVector;
-    const T* map = in_register(member.map(p) + lesser(channel, channels - kVector));
+    const T* map = member.map(lesser(channel, channels - kVector));
+    T* out = member.out(lesser(channel, channels - kVector));
     W sums[kVector] = {};
     const auto finish = [&](uint32_t item) {
-      if (channel >= channels || !member.has(item)) return;
-      T* out = static_cast<T*>(p.out) + dense_start(p, member.plane, p.queries) + channel;
-      store_channels(cell_at(out, member.id(item).query * row_stride, sizeof(T)), sums);
+      if (channel < channels && member.has(item))
+        store_channels(cell_at(out, member.row(item), sizeof(T)), sums);
     };
 #pragma unroll 1
     for (uint32_t first = 0; first < member.items; first += member.lanes) {
-      if (first_channel == 0 || member.items > member.lanes)
-        point = member.read(points, levels, first + member.rank);
+      if (first_channel == 0 || member.items > member.lanes) point = member.read(levels, first + member.rank);
+      const Corners corners = Corners::of(point, stride);
       const uint32_t steps = lesser(member.items - first, member.lanes);
 #pragma unroll 1
       for (uint32_t step = 0; step < steps; ++step) {
         Pack<T, kVector> values[4];
-        member.load_corners(values, p, map, step, point);
-        const Bilinear<W> between{member.from(step, point.between.right),
-                                  member.from(step, point.between.down)};
+        member.from(step, corners).load(values, map, stride);
+        const Bilinear<W> between = member.from(step, point.between);
         const W weight = member.from(step, point.weight);
         // The point's weight comes last, or an infinite one would turn into NaN.
         each<kVector>([&](int c) {
@@ -126,7 +156,9 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
         if (Points::kOnePerQuery) finish(step);
       }
     }
-    if (!Points::kOnePerQuery) finish(0);
+    if (Points::kOnePerQuery) continue;
+    sum_across(sums, member.lanes, 1 << groups.query_bits);
+    if (member.first_point == 0) finish(0);
   }
 }
 
@@ -145,51 +177,51 @@ __device__ __forceinline__ W sum_for_corner(W (&dots)[4], uint32_t rank, uint32_
     dots[k] += __shfl_xor_sync(kAllLanes, dots[k + 2], 2);
   });
   swap_if(rank & 1, dots[0], dots[1]);
-  W sum = dots[0] + __shfl_xor_sync(kAllLanes, dots[1], 1);
-#pragma unroll 1
-  for (uint32_t bit = 4; bit < lanes; bit *= 2) sum += __shfl_xor_sync(kAllLanes, sum, bit);
-  return sum;
+  W sum[1] = {dots[0] + __shfl_xor_sync(kAllLanes, dots[1], 1)};
+  sum_across(sum, 4, lanes);
+  return sum[0];
 }
 
-// A group has at least four lanes here. The kernel also clears `zeroed` for the kernels that follow it.
+// A group has at least four lanes here. If there are bins, the kernel also counts the points in them.
 template <class T, int kVector, class Points>
 __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
-    deformable_backward_points(const __grid_constant__ Points points, const Groups groups,
-                               const Zeroed zeroed) {
+    deformable_backward_points(const __grid_constant__ Points points, const Groups groups, const Bins bins) {
   using W = Work<T>;
   ROIOPS_SHARED(DotsShared<W>, shared);
-  zeroed.clear();
+
   points.prepare(shared.levels);
-  const Sampled& p = points.p;
   const GroupMember<T, Points> member(points, groups);
-  const uint32_t channels = p.channels, row_stride = p.heads * channels;
+  const uint32_t channels = points.p.channels, stride = static_cast<uint32_t>(points.p.cell_stride);
 #pragma unroll 1
   for (uint32_t first = 0; first < member.items; first += member.lanes) {
-    const uint32_t item = first + member.rank, steps = lesser(member.items - first, member.lanes);
-    const Point<W> point = member.read(points, shared.levels, item);
+    const uint32_t item = first + member.rank,
+                   steps = in_register(lesser(member.items - first, member.lanes));
+    const Point<W> point = member.read(shared.levels, item);
+    const Corners corners = Corners::of(point, stride);
+    const bool binned = bins.starts && point.on_map;
+    const uint32_t arrival = binned ? atomicAdd(bins.start_for(member.id(item), point), 1u) : 0;
     __syncwarp();
 #pragma unroll 1
     for (uint32_t first_channel = 0; first_channel < channels; first_channel += member.lanes * kVector) {
-      const uint32_t channel = first_channel + member.rank * kVector,
-                     read = lesser(channel, channels - kVector);
-      const T* map = in_register(member.map(p) + read);
-      const T* grads = static_cast<const T*>(p.out) + dense_start(p, member.plane, p.queries) + read;
+      const uint32_t channel = first_channel + member.rank * kVector;
+      const uint32_t kept = in_register(channel < channels ? ~0u : 0u);  // a spare lane loads only zeros
+      const T *map = member.map(channel & kept), *grads = member.out(channel & kept);
       const auto grad_of = [&](uint32_t item) {
-        return load_channels<kVector>(grads, member.id(item).query * row_stride, member.has(item));
+        return load_channels<kVector>(grads, member.row(item), kept && member.has(item));
       };
-      Pack<T, kVector> grad;
+      Pack<T, kVector> grad{};
       if (!Points::kOnePerQuery) grad = grad_of(0);
 #pragma unroll 1
       for (uint32_t step = 0; step < steps; ++step) {
         if (Points::kOnePerQuery) grad = grad_of(step);
+        Corners wanted = member.from(step, corners);
+        wanted.width_and_mask &= kept;
         Pack<T, kVector> values[4];
-        member.load_corners(values, p, map, step, point);
+        wanted.load(values, map, stride);
         W dots[4] = {};
-        if (channel < channels) {
-          each<4>([&](int k) {
-            each<kVector>([&](int c) { dots[k] = fma(widen(values[k].at[c]), widen(grad.at[c]), dots[k]); });
-          });
-        }
+        each<4>([&](int k) {
+          each<kVector>([&](int c) { dots[k] = fma(widen(values[k].at[c]), widen(grad.at[c]), dots[k]); });
+        });
         const W sum = sum_for_corner(dots, member.rank, member.lanes);
         if (member.rank < 4) {
           W& total = shared.of_thread[member.leader + step].at[member.rank];
@@ -198,6 +230,7 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
       }
     }
     __syncwarp();
+    if (binned) bins.arrival(member.id(item)) = arrival;
     if (member.has(item)) {
       const Pack<W, 4> dots = shared.of_thread[threadIdx.x];
       points.template write_grads<T>(shared.levels, member.id(item), point, dots.at);
@@ -208,18 +241,18 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
 template <class Points>
 void sample_forward(const Points& points, Stream stream) {
   with_vector(points.p, [&](auto element, auto vector) {
-    const Groups groups = Groups::of<Points>(points.p, points.p.channels / vector);
+    const Groups groups = Groups::of(points, points.p.channels / vector);
     launch(deformable_forward<decltype(element), decltype(vector)::value, Points>, groups.grid.blocks,
            groups.threads, stream, points, groups);
   });
 }
 
 template <class Points>
-void write_point_grads(const Points& points, Zeroed zeroed, Stream stream) {
+void write_point_grads(const Points& points, const Bins& bins, Stream stream) {
   with_vector(points.p, [&](auto element, auto vector) {
-    const Groups groups = Groups::of<Points>(points.p, greater(points.p.channels / vector, 4));
+    const Groups groups = Groups::of(points, greater(points.p.channels / vector, 4));
     launch(deformable_backward_points<decltype(element), decltype(vector)::value, Points>, groups.grid.blocks,
-           groups.threads, stream, points, groups, zeroed);
+           groups.threads, stream, points, groups, bins);
   });
 }
 
