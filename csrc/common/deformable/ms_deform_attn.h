@@ -18,7 +18,8 @@ struct Attention : Sampled {
   AttentionLevel levels[kMaxAttentionLevels];
   int level_count, points;
   // On CUDA, int64 [level_count, 2] heights and widths in device memory may take the place of those above.
-  // Nobody has checked them, so a kernel counts a cell that is not among `cells` as off the map.
+  // Nobody has checked them, so a kernel counts a cell that is not among `cells` as off the map, and a
+  // level as empty if it starts at such a cell or a side is not from 1 to 2^24.
   const int64_t* shapes;
   const int64_t* starts;  // with `shapes`: each level's first cell, or null if they follow one another
   PointValues locations;  // dense [images, queries, heads, points, 2] as (x, y), from 0 to 1 across a level
