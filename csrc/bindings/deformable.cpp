@@ -87,20 +87,34 @@ void deform_conv2d(const Tensor& value, const Tensor& offset, Optional mask, con
   p.offset = pixel_values("offset", offset, grad_offset, 2 * int64_t{p.heads} * p.taps());
   if (mask) p.mask = pixel_values("mask", *mask, grad_mask, int64_t{p.heads} * p.taps());
   p.slope_at_edge = slope_at_edge, p.accumulate = first_pixel > 0;
-  if (!backward) call.will_fill(out);
   if (grad_value && !p.accumulate) call.will_fill(*grad_value);
   call.run([&](const auto& on) { backward ? deform_conv2d_backward(p, on) : deform_conv2d_forward(p, on); });
 }
 
-void transposed(const Tensor& source, const Tensor& out) {
+// `source` and `out` have up to four dimensions, and are taken as a batch of matrices. On a CPU `out` may
+// also be one matrix whose rows lie apart.
+void transposed(const Tensor& source, const Tensor& out, int rows, int columns) {
   const Call call(out);
-  Transposition p{dtype_of(source.element), dtype_of(out.element), nullptr, nullptr, source.size(-3),
-                  int(source.size(-2)),     int(source.size(-1))};
-  require(source.work() == out.work(), "out", "in the working precision of source");
-  require(source.size(-2) * source.size(-1) <= INT32_MAX, "source", "to be smaller");
-  p.from = call.dense("source", source, source.element, {p.batch, p.rows, p.columns});
-  p.to = call.dense("out", out, out.element, {p.batch, p.columns, p.rows});
-  call.will_fill(out);
+  const auto elements = [](const Tensor& t) { return t.size(-4) * t.size(-3) * t.size(-2) * t.size(-1); };
+  const auto data = [&](const char* name, const Tensor& t) {
+    return call.dense(name, t, t.element, {t.size(-4), t.size(-3), t.size(-2), t.size(-1)});
+  };
+  const int64_t matrix = int64_t{rows} * columns;
+  require(rows > 0 && columns > 0 && matrix <= INT32_MAX && elements(source) % matrix == 0, "source",
+          "to hold whole matrices");
+  require(source.work() == out.work() && elements(out) == elements(source), "out", "to fit source");
+  const bool apart = !call.on_cuda() && elements(out) == matrix && out.size(-1) == rows &&
+                     out.size(-2) == columns && out.stride(-1) == 1;
+  const Transposition p{
+      dtype_of(source.element),
+      dtype_of(out.element),
+      data("source", source),
+      apart ? call.strided("out", out, out.element, {1, 1, columns, rows}) : data("out", out),
+      elements(source) / matrix,
+      rows,
+      columns,
+      apart ? out.stride(-2) : rows};
+  if (p.to_stride == rows) call.will_fill(out);
   call.run([&](const auto& on) { transpose(p, on); });
 }
 
@@ -112,7 +126,7 @@ const Family family([](py::module_& module) {
   module.def("deform_conv2d", deform_conv2d, py::kw_only(), "value"_a, "offset"_a, "mask"_a, "y"_a, "x"_a,
              "first_pixel"_a, "out"_a, "backward"_a = false, "slope_at_edge"_a = false,
              "grad_value"_a = py::none(), "grad_offset"_a = py::none(), "grad_mask"_a = py::none());
-  module.def("transpose", transposed, py::kw_only(), "source"_a, "out"_a);
+  module.def("transpose", transposed, py::kw_only(), "source"_a, "out"_a, "rows"_a, "columns"_a);
 });
 
 }  // namespace deformable

@@ -139,8 +139,8 @@ def has_onednn_linear() -> bool:
     return torch._C._get_mkldnn_enabled() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(input, weight, None, "none", [], "")
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
 
 
 def cpu_multiplies_bfloat16() -> bool:

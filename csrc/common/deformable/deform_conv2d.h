@@ -39,6 +39,7 @@ struct Transposition {
   void* to;
   int64_t batch;
   int rows, columns;  // their product is below 2^31
+  int64_t to_stride;  // from one row of the output to the next. On CUDA it equals `rows`.
 };
 
 namespace cpu {

@@ -4,55 +4,92 @@ The samples of a tile of output pixels form a matrix of *columns*, `[pixels, tap
 tile stays in cache between the sampling and the product. On a GPU tiles only bound the memory.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, float64
 
 from roiops._ops.deformable import shared
 from roiops._runtime import checks, native, torch_private
-from roiops._runtime.native import work_dtype
+from roiops._runtime.native import dense, work_dtype
 
 # The elements in a tile's columns: for each thread of a CPU, and on a GPU.
-CPU_TILE, CUDA_TILE = 2**20, 2**26
+CPU_TILE, CUDA_TILE = 2**19, 2**26
 _MIN_TILE_PIXELS = 256  # with fewer, reading the weights would take longer than the product
 _ONEDNN_MIN_PRODUCTS = 2**22  # below this it does not repay its start-up
 
 
-def _transposed(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """`[batch, rows, columns]` as contiguous `[batch, columns, rows]`."""
-    (batch, rows, columns), same_precision = (
-        matrices.shape,
-        (matrices.dtype is torch.float64) == (dtype is torch.float64),
-    )
-    if 1 in (rows, columns) or not (matrices.is_contiguous() and same_precision):
-        return native.dense(matrices.mT, dtype)
-    out = matrices.new_empty((batch, columns, rows), dtype=dtype)
-    native.core.transpose(source=matrices, out=out)
-    return out
+class _Tile(NamedTuple):
+    """Some whole images, or a run of one image's pixels."""
+
+    images: slice | None  # None for all
+    pixels: slice
+    columns: tuple[int, int, int, int]  # their shape for the core: images, queries, heads and channels
 
 
-def _uses_onednn(left: Tensor, right: Tensor) -> bool:
+@lru_cache(maxsize=256)
+def _tiles(
+    input: torch.Size, offset: torch.Size, weight: torch.Size, padding: int, elements: int, least: int
+) -> list[_Tile]:
+    """Also checks the limits."""
+    images, channels, pixels, taps = input[0], input[1], offset[2] * offset[3], weight[2] * weight[3]
+    sizes = {"input": input, "offset": offset, "weight": weight, "the output": (images, weight[0], pixels)}
+    for name, shape in sizes.items():
+        shared.check_elements(name, shape)
+    checks.check_at_most("each side of input, with its padding", padding, shared.MAX_SIDE)
+    checks.check_at_most("the channels of input times the taps", depth := channels * taps, shared.MAX_SIDE)
+    most, heads = min(max(elements // depth, least), shared.MAX_ELEMENTS // depth), offset[1] // (2 * taps)
+    step, run = max(most // pixels, 1), -(-pixels // -(-pixels // most))
+    return [
+        _Tile(
+            slice(image, image + step) if images > step else None,
+            slice(first, first + run),
+            (min(step, images - image), min(run, pixels - first) * taps, heads, channels // heads),
+        )
+        for image in range(0, images, step)
+        for first in range(0, pixels, run)
+    ]
+
+
+def _transposed(source: Tensor, batch: int, rows: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Takes `source` as `[batch, rows, columns]`. The result is contiguous, and has this shape."""
+    if rows > 1 and source.is_contiguous() and (source.dtype is float64) == (dtype is float64):
+        if (columns := source.numel() // (batch * rows)) > 1:
+            out = source.new_empty(shape, dtype=dtype)
+            native.core.transpose(source=source, out=out, rows=rows, columns=columns)
+            return out
+    return dense(source.detach().reshape(batch, rows, -1).mT, dtype).view(shape)
+
+
+def _uses_onednn(left: Tensor, outputs: int) -> bool:
     """A plain convolution does. `matmul` takes MKL for float32, which is half as fast on AMD's processors."""
     return (
-        left.is_cpu
+        left.numel() * outputs >= _ONEDNN_MIN_PRODUCTS
+        and left.is_cpu
         and left.dtype is torch.float32
         and len(left) == 1
-        and left.numel() * right.shape[1] >= _ONEDNN_MIN_PRODUCTS
         and torch_private.has_onednn_linear()
     )
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.mT` for each group."""
-    if _uses_onednn(left, right):
-        return torch_private.onednn_linear(left[0], right[0])[None]
-    return torch.bmm(left, right.mT, out=left.new_empty(0))  # with `out`, autocast leaves it alone
+    """`left @ right` for each group."""
+    if _uses_onednn(left, right.shape[2]):
+        return torch_private.onednn_linear(left[0], right[0].T, None)[None]
+    return torch.bmm(left, right, out=left.new_empty(0))  # with `out`, autocast leaves it alone
+
+
+def _of(tensor: Tensor | None, images: slice | None) -> Tensor | None:
+    return tensor if images is None or tensor is None else tensor[images]
 
 
 class Convolution:
-    """One call, whose shapes have been checked. `shape` is that of its output."""
+    """One call, whose shapes have been checked. `shape` is that of its output.
+
+    A direct call comes here with autograd on, so whatever goes into a product is new or detached.
+    """
 
     def __init__(
         self,
@@ -67,46 +104,54 @@ class Convolution:
         dilation: Sequence[int],
         slope_at_edge: bool,
     ) -> None:
-        # A direct call comes here with autograd on, which must not record the products.
-        input, weight, bias = input.detach(), weight.detach(), None if bias is None else bias.detach()
         self.shape, self.input, self.bias, self.slope_at_edge = shape, input, bias, slope_at_edge
-        axes = zip(input.shape[2:], shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
-        self.y, self.x = axes
-        for name, sizes in (
-            ("input", input.shape),
-            ("offset", offset.shape),
-            ("weight", weight.shape),
-            ("the output", shape),
-        ):
-            shared.check_elements(name, sizes)
-        padded = max(side + 2 * border for side, border in zip(input.shape[2:], padding, strict=True))
-        checks.check_at_most("each side of input, with its padding", padded, shared.MAX_SIDE)
-        self.channels, self.taps = input.shape[1], weight.shape[2] * weight.shape[3]
-        checks.check_at_most(
-            "the channels of input times the taps", self.channels * self.taps, shared.MAX_SIDE
-        )
-        self.groups, self.heads = self.channels // weight.shape[1], offset.shape[1] // (2 * self.taps)
+        images, channels, height, width = sizes = input.shape
+        outputs, self.group_size, *kernel = weight_sizes = weight.shape
+        self.y, self.x = zip((height, width), shape[2:], kernel, stride, padding, dilation, strict=True)
+        self.groups, self.taps = channels // self.group_size, kernel[0] * kernel[1]
+        dtype = input.dtype
         self.on_cuda = native.uses_cuda(input)
-        fast = self.on_cuda or (input.dtype is torch.bfloat16 and torch_private.cpu_multiplies_bfloat16())
-        self.dtype = input.dtype if fast else work_dtype(input)
-        if shape[0]:
-            self.value = _transposed(input.flatten(2), self.dtype).unflatten(2, (self.heads, -1))
-            self.weights = _transposed(weight.flatten(2), self.dtype).view(
-                self.groups, shape[1] // self.groups, -1
-            )
-            self.offset = shared.as_points(offset, self.dtype).flatten(2)
-            self.mask = None if mask is None else shared.as_points(mask, self.dtype).flatten(2)
+        self.columns: Tensor | None = None
+        if self.on_cuda:
+            elements = CUDA_TILE
+        else:
+            elements = CPU_TILE * torch.get_num_threads()
+            if dtype.itemsize == 2 and not (
+                dtype is torch.bfloat16 and torch_private.cpu_multiplies_bfloat16()
+            ):
+                dtype = torch.float32
+        padded = max(height + 2 * padding[0], width + 2 * padding[1])
+        self.dtype, self.tiles = (
+            dtype,
+            _tiles(sizes, offset.shape, weight_sizes, padded, elements, _MIN_TILE_PIXELS),
+        )
+        if images:
+            heads = self.tiles[0].columns[2:]
+            self.value = _transposed(input, images, channels, (images, height * width, *heads), dtype)
+            by_group = (self.groups, outputs // self.groups, self.taps * self.group_size)
+            self.weights = _transposed(weight, outputs, self.group_size, by_group, dtype)
+            self.offset = shared.as_points(offset, dtype).flatten(2)
+            self.mask = None if mask is None else shared.as_points(mask, dtype).flatten(2)
 
     def forward(self) -> Tensor:
-        out = self.input.new_empty(self.shape)
-        bias = None if self.bias is None else self.bias.view(self.groups, -1, 1)
-        for images, pixels, columns in self._tiles():
-            columns = self._sampled(images, pixels, columns)
-            onednn = _uses_onednn(columns, self.weights)  # it repacks its second operand
-            found = _product(columns, self.weights).mT if onednn else _product(self.weights, columns)
-            part = out.flatten(2)[images, :, pixels].unflatten(1, (self.groups, -1))
-            found = found.unflatten(2, (len(part), -1)).permute(2, 0, 1, 3)
-            part.copy_(found) if bias is None else torch.add(found, bias, out=part)
+        out, weights, dtype = self.input.new_empty(self.shape), self.weights, self.dtype
+        groups, outputs, _ = weights.shape
+        bias = None if self.bias is None else dense(self.bias.detach(), dtype)
+        for tile in self.tiles:
+            columns = self._sampled(tile)
+            if not self.on_cuda and _uses_onednn(columns, outputs):
+                found = torch_private.onednn_linear(columns[0], weights[0], bias)  # it repacks the weights
+                part = self._part(out, tile).transpose(0, 1)
+                native.core.transpose(source=found, out=part, rows=part.shape[2], columns=outputs)
+                continue
+            in_place = len(self.tiles) == self.shape[0] == 1 and out.dtype is dtype
+            found = out.view(groups, outputs, -1) if in_place else columns.new_empty(0)
+            if bias is None:
+                torch.bmm(weights, columns.mT, out=found)
+            else:
+                torch.baddbmm(bias.view(groups, outputs, 1), weights, columns.mT, out=found)
+            if not in_place:
+                (part := self._part(out, tile)).copy_(found.view(part.shape))
         return out
 
     def backward(self, grad: Tensor, *wanted: bool) -> list[Tensor | None]:
@@ -116,60 +161,68 @@ class Convolution:
         of_offset = self.offset.new_empty(self.offset.shape) if of_points else None
         of_mask = self.mask.new_empty(self.mask.shape) if of_points and self.mask is not None else None
         of_weights: Any = None
-        for images, pixels, columns in self._tiles():
-            part = grad.flatten(2)[images, :, pixels].transpose(0, 1)
-            part = native.dense(part, self.dtype).view(self.groups, self.weights.shape[1], -1)
+        groups, outputs, depth = self.weights.shape
+        for tile in self.tiles:
+            part = dense(self._part(grad, tile), self.dtype).view(groups, outputs, -1)
             if wanted[2]:
-                found = _product(part, self._sampled(images, pixels, columns).mT)
-                of_weights = found.to(work) if of_weights is None else of_weights.add_(found)
+                found = _product(part, self._sampled(tile))
+                of_weights = dense(found, work) if of_weights is None else of_weights.add_(found)
             if wanted[0] or of_points:
-                rows = _transposed(part, self.dtype) if _uses_onednn(part, self.weights.mT) else part.mT
-                of_columns = _product(rows, self.weights.mT).unflatten(2, (self.taps, -1))
+                rows, onednn = part.shape[2], _uses_onednn(part, depth)
+                by_pixel = (
+                    _transposed(part, 1, outputs, (1, rows, outputs), self.dtype) if onednn else part.mT
+                )
+                of_columns = _product(by_pixel, self.weights)
+                if groups > 1:
+                    of_columns = of_columns.unflatten(2, (self.taps, -1)).permute(1, 2, 0, 3).contiguous()
                 self._run(
-                    images,
-                    pixels,
-                    of_columns.permute(1, 2, 0, 3).contiguous().view(columns.shape),
+                    tile,
+                    of_columns.view(tile.columns),
                     backward=True,
                     slope_at_edge=self.slope_at_edge,
-                    grad_value=None if of_value is None else of_value[images],
-                    grad_offset=None if of_offset is None else of_offset[images],
-                    grad_mask=None if of_mask is None else of_mask[images],
+                    grad_value=_of(of_value, tile.images),
+                    grad_offset=_of(of_offset, tile.images),
+                    grad_mask=_of(of_mask, tile.images),
                 )
+        if of_value is not None:
+            of_value = _transposed(of_value, *of_value.shape[:2], self.input.shape, self.input.dtype)
+        if of_weights is not None:
+            of_weights = _transposed(of_weights, groups * outputs, self.taps, of_weights.shape, work)
         return [
-            None if of_value is None else _transposed(of_value.flatten(2), self.input.dtype),
+            of_value,
             of_offset,
-            None if of_weights is None else _transposed(of_weights.view(self.shape[1], self.taps, -1), work),
+            of_weights,
             grad.sum(dim=(0, 2, 3), dtype=work) if wanted[3] else None,
             of_mask,
         ]
 
-    def _tiles(self) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Each tile's images and pixels, and room for its columns. A tile is whole images, or part of one."""
-        images, pixels, depth = self.shape[0], self.shape[2] * self.shape[3], self.taps * self.channels
-        elements = CUDA_TILE if self.on_cuda else CPU_TILE * torch.get_num_threads()
-        most = min(max(elements // depth, _MIN_TILE_PIXELS), shared.MAX_ELEMENTS // depth)
-        step, length = max(min(most // pixels, images), 1), -(-pixels // -(-pixels // most))
-        room = self.input.new_empty(step * length * depth, dtype=self.dtype)
-        for image in range(0, images, step):
-            for first in range(0, pixels, length):
-                count, run = min(step, images - image), min(length, pixels - first)
-                columns = room[: count * run * depth].view(count, run * self.taps, self.heads, -1)
-                yield slice(image, image + count), slice(first, first + run), columns
+    def _part(self, output: Tensor, tile: _Tile) -> Tensor:
+        """A tile of the output or of its gradient, as `[channels, images, pixels]`."""
+        output = output.flatten(2)
+        return (
+            output if len(self.tiles) == 1 else output[tile.images or slice(None), :, tile.pixels]
+        ).transpose(0, 1)
 
-    def _run(self, images: slice, pixels: slice, columns: Tensor, **options: Any) -> None:
+    def _run(self, tile: _Tile, columns: Tensor, **options: Any) -> None:
+        images = tile.images
         native.core.deform_conv2d(
-            value=self.value[images],
-            offset=self.offset[images],
-            mask=None if self.mask is None else self.mask[images],
+            value=_of(self.value, images),
+            offset=_of(self.offset, images),
+            mask=_of(self.mask, images),
             y=self.y,
             x=self.x,
-            first_pixel=pixels.start,
+            first_pixel=tile.pixels.start,
             out=columns,
             **options,
         )
 
-    def _sampled(self, images: slice, pixels: slice, columns: Tensor) -> Tensor:
-        """`[groups, pixels, taps * a group's channels]`. With one group that is `columns` itself."""
-        self._run(images, pixels, columns)
-        by_group = columns.view(-1, self.taps, self.groups, self.channels // self.groups)
-        return by_group.permute(2, 0, 1, 3).flatten(2)
+    def _sampled(self, tile: _Tile) -> Tensor:
+        """The columns, as `[groups, pixels, taps * a group's channels]`."""
+        if self.columns is None:
+            self.columns = self.value.new_empty(tile.columns)  # the first tile is the largest
+        self._run(
+            tile, columns := self.columns if len(self.tiles) == 1 else self.columns.resize_(tile.columns)
+        )
+        if self.groups == 1:
+            return columns.view(1, -1, self.taps * self.group_size)
+        return columns.view(-1, self.taps, self.groups, self.group_size).permute(2, 0, 1, 3).flatten(2)

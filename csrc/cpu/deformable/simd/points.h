@@ -1,8 +1,8 @@
 // A batch of points, and the three things that the deformable ops do with them.
 //
 // The geometry is worked out with a lane for each point. The sums then have a lane for each channel, and keep
-// up to four vectors of a query's channels in registers across its points. A cell off the map is a spare row,
-// so no loop has a branch.
+// up to eight vectors of a query's channels in registers across its points. A cell off the map is a spare
+// row, so no loop has a branch.
 #pragma once
 
 #include "common/deformable/sampling.h"
@@ -44,7 +44,8 @@ template <class W, class Body>
 ROIOPS_INLINE void in_channel_blocks(int channels, Body body) {
   constexpr int kWidth = kLanes<W>;
   int first = 0;
-  for (; channels - first >= 4 * kWidth; first += 4 * kWidth) body(first, ChannelBlock<4, false>{});
+  for (; channels - first >= 8 * kWidth; first += 8 * kWidth) body(first, ChannelBlock<8, false>{});
+  if (channels - first >= 4 * kWidth) body(first, ChannelBlock<4, false>{}), first += 4 * kWidth;
   if (channels - first >= 2 * kWidth) body(first, ChannelBlock<2, false>{}), first += 2 * kWidth;
   if (channels - first >= kWidth) body(first, ChannelBlock<1, false>{}), first += kWidth;
   if (first < channels) body(first, ChannelBlock<1, true>{channels - first});
@@ -149,7 +150,8 @@ class Points {
 
   template <class Block, class T>
   __attribute__((noinline)) void gather_block(Block block, Cells<const T> map, T* out, int64_t stride) const {
-    constexpr int kVectors = Block::kVectors, kChains = kVectors > 2 ? 2 : 4;  // enough sums to hide latency
+    constexpr int kVectors = Block::kVectors,
+                  kChains = kVectors > 2 ? 8 / kVectors : 4;  // enough sums to hide latency
     const int64_t pitch = pitch_;
     const I* cell = cell_;
     const W* factor = factor_;
@@ -161,13 +163,14 @@ class Points {
           const T* const row = map.at(cell[corner * pitch]);
           const V scale = splat<V>(factor[corner * pitch]);
           V(&sum)[kVectors] = sums[corner % kChains];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
           for (int v = 0; v < kVectors; ++v) sum[v] = multiply_add(block.get(row, v), scale, sum[v]);
         }
       }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
-        V total = sums[0][v] + sums[1][v];
+        V total = sums[0][v];
+        if constexpr (kChains >= 2) total += sums[1][v];
         if constexpr (kChains == 4) total += sums[2][v] + sums[3][v];
         block.put(out, v, total);
       }
@@ -183,14 +186,14 @@ class Points {
     const W* factor = factor_;
     for (int queries = queries_, each = each_; queries > 0; --queries, grad += stride) {
       V outer[kVectors];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) outer[v] = block.get(grad, v);
       for (const I* const end = cell + each; cell != end; ++cell, ++factor) {
 #pragma GCC unroll 4
         for (int corner = 0; corner < 4; ++corner) {
           W* const row = sums.at(cell[corner * pitch]);
           const V scale = splat<V>(factor[corner * pitch]);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
           for (int v = 0; v < kVectors; ++v)
             block.put(row, v, multiply_add(outer[v], scale, block.get(row, v)));
         }
@@ -208,14 +211,14 @@ class Points {
     V* products = products_;
     for (int queries = queries_, each = each_; queries > 0; --queries, grad += stride) {
       V outer[kVectors];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) outer[v] = block.get(grad, v);
       for (const I* const end = cell + each; cell != end; ++cell, products += 4) {
 #pragma GCC unroll 4
         for (int corner = 0; corner < 4; ++corner) {
           const T* const row = map.at(cell[corner * pitch]);
           V sum = block.get(row, 0) * outer[0];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
           for (int v = 1; v < kVectors; ++v) sum = multiply_add(block.get(row, v), outer[v], sum);
           products[corner] = adds ? products[corner] + sum : sum;
         }

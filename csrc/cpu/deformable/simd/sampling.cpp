@@ -266,8 +266,8 @@ void transpose_rows(const Transposition& p, int64_t matrix, int first, int end) 
       });
       transpose<W>(square.rows);
       with_type(p.to_dtype, [&](auto zero) {
-        square.write(static_cast<decltype(zero)*>(p.to) + start + column * p.rows + row, p.rows, columns,
-                     rows);
+        square.write(static_cast<decltype(zero)*>(p.to) + (matrix * p.columns + column) * p.to_stride + row,
+                     p.to_stride, columns, rows);
       });
     }
   }
