@@ -181,8 +181,8 @@ def _sweep_list(cases: Sequence[Record], peer: str) -> str:
     return markdown_table([["Case", "Where", OURS, peer, "Faster", "Target"], *rows])
 
 
-def _memory_row(case: Record) -> list[str] | None:
-    ours, theirs = (case["sides"][side].get("peak_bytes") for side in (OURS, TORCHVISION))
+def _memory_row(case: Record, peer: str) -> list[str] | None:
+    ours, theirs = (case["sides"][side].get("peak_bytes") for side in (OURS, peer))
     if not (ours and theirs):
         return None
     sizes = [f"{_megabytes(count)} MB" for count in (ours, theirs)]
@@ -205,8 +205,8 @@ def _sweep_tables(cases: Sequence[Record], peer: str) -> list[str]:
     ]
     if hard := [case for case in cases if case["headline"]]:
         parts += ["Hard inputs:", _sweep_list(hard, peer)]
-    if rows := [row for case in cases if (row := _memory_row(case))]:
-        parts.append(markdown_table([["Peak memory", "Where", OURS, TORCHVISION, "Ratio", "At most"], *rows]))
+    if rows := [row for case in cases if (row := _memory_row(case, peer))]:
+        parts.append(markdown_table([["Peak memory", "Where", OURS, peer, "Ratio", "At most"], *rows]))
     if not behind:
         return [*parts, f"No case is slower than {peer}."]
     return [*parts, f"Slower than {peer}, or different:", _sweep_list(behind, peer)]

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import cases, chart, engines, inputs, memory, models, report, timing
 from benchmarks.__main__ import main
+from benchmarks.deformable.ms_deform_attn import PEER
 from benchmarks.run import measure
 from benchmarks.work import ATOMIC, FEWER_BOXES, FILL, FLOOR, OURS, TORCHVISION
 from tests.patch import detectors
@@ -112,6 +113,13 @@ def test_the_sweep_lists_slow_and_wrong_cases(command, tmp_path, monkeypatch, ca
     ]
     assert command("--table", str(tmp_path / "sweep.json")) == 0
     assert capsys.readouterr().out == printed
+
+
+def test_the_sweep_has_a_summary_for_each_peer(command, capsys):
+    assert command("--sweep", "--only", "corners: 1 point on 2×2", "corners: 1 channel on 3×3") == 0
+    printed = capsys.readouterr().out
+    for peer in (PEER, "torchvision"):
+        assert f"Times faster than {peer}, lowest to highest, in 2 cases" in printed
 
 
 def test_absent_engines_are_noted(command, monkeypatch, capsys):
