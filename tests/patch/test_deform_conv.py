@@ -61,7 +61,8 @@ def test_autocast_multiplies_in_float32_and_keeps_the_inputs_dtype(call, dtype, 
 
 def test_an_empty_batch_and_a_module():
     layer, (x, offset, _, _, mask) = ops.DeformConv2d(4, 6, (3, 2), *WINDOW, groups=2), inputs()
-    compare(lambda: [layer(x, offset, mask), layer(x[:0], offset[:0])], "roiops")
+    compare(lambda: [layer(x, offset, mask)], "roiops")
+    compare(lambda: [layer(x[:0], offset[:0])], "torchvision")
 
 
 def test_bad_input_raises_torchvisions_type_of_error():

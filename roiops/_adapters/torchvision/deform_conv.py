@@ -15,10 +15,13 @@ from roiops._runtime.native import work_dtype
 
 
 def _within_limits(input: Tensor, offset: Tensor, weight: Tensor) -> bool:
-    if not input.dim() == offset.dim() == weight.dim() == 4:
+    """Whole batches are held to our limit for one image, which is quicker to check."""
+    sizes = input.numel(), offset.numel(), weight.numel()
+    if not (
+        input.dim() == offset.dim() == weight.dim() == 4 and 0 < min(sizes) <= max(sizes) <= MAX_ELEMENTS
+    ):
         return False
-    shapes = input.shape[1:], offset.shape[1:], weight.shape, (weight.shape[0], *offset.shape[2:])
-    return all(0 < math.prod(shape) <= MAX_ELEMENTS for shape in shapes)
+    return sizes[1] // offset.shape[1] * weight.shape[0] <= MAX_ELEMENTS
 
 
 def _convolve(input: Tensor, *rest: Any) -> Tensor:
