@@ -1,6 +1,7 @@
 // The gradient of the maps comes from a counting sort of the points, and then a sum for each cell. That takes
 // one integer atomic for each point, where scattering takes a float atomic for each corner and channel, and
-// it writes each cell once, in its own type.
+// it writes each cell once, in its own type. It needs 20 bytes for each point in float32, or 24 to be
+// ordered.
 //
 // A point goes into the bin of its first corner on the map, so a cell finds its points in four bins. The
 // atomics leave a bin in any order. A deterministic call therefore ranks each point among those of its bin,

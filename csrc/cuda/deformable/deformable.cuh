@@ -1,13 +1,13 @@
 // What the kernels of deformable attention and convolution share. A convolution's sampling is attention with
 // one level and one point for each query, so each kernel is written once, over a class `Points` that has:
 //
-//   p               the call's arguments
-//   kOnePerQuery    whether a query always has one point
-//   per_query()     the number of points of a query and head
-//   levels()        the LevelSource of its maps
-//   prepare(table)  fills the LevelTable, if it needs one. The whole block must call it.
-//   read<T>(table, id)                  a Point
-//   write_grads<T>(table, id, point, dots)  given each corner's dot product with the output's gradient
+//   p                                        the call's arguments
+//   kOnePerQuery                             whether a query always has one point
+//   per_query()                              the number of points of a query and head
+//   levels()                                 the LevelSource of its maps
+//   prepare(table)                           fills the LevelTable if it needs one, with the whole block
+//   read<T>(table, id)                       gives a Point
+//   write_grads<T>(table, id, point, dots)   takes each corner's dot product with the output's gradient
 #pragma once
 
 #include "common/deformable/ms_deform_attn.h"
@@ -18,9 +18,15 @@
 namespace roiops::cuda {
 
 constexpr int kDeformableThreads = 256, kDeformableWarps = kDeformableThreads / kWarp;
-// Without a minimum number of blocks, ptxas spills a few registers to fit one more block.
+// Without a minimum number of blocks, ptxas spills a few registers to fit one more block. nvcc 11.8 needs
+// more registers than 13, and more still for sm_70.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 750
+constexpr int kFloatBlocks = 2;
+#else
+constexpr int kFloatBlocks = CUDART_VERSION >= 13000 ? 4 : 3;
+#endif
 template <class T>
-constexpr int kDeformableBlocks = sizeof(T) == 8 ? 2 : 4;
+constexpr int kDeformableBlocks = sizeof(T) == 8 ? 2 : kFloatBlocks;
 
 // A level's cells from `first_cell` to `end_cell` are all among the call's.
 struct BoundedLevel {
