@@ -2,7 +2,7 @@
 
 Slopes jump at a cell's centre, and libraries round positions differently, so no sample lies within a
 hundredth of a cell of one. In half precision the positions stay float32, as under autocast, and the peers
-compute in float32 and cast back, as they do there.
+compute in float32 and cast back, as autocast makes them on a GPU.
 """
 
 from collections.abc import Callable, Sequence

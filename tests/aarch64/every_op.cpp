@@ -387,7 +387,8 @@ void convolution(const Run& run, int channels) {
   constexpr int kHeight = 9, kWidth = 11, kPixels = kHeight * kWidth, kTaps = 9;
   const auto input = values<T>(2 * 3 * channels * kPixels, 0);
   auto value = unwritten<T>(input.size());
-  cpu::transpose({run.dtype, run.dtype, input.data(), value.data(), 2, 3 * channels, kPixels}, run.threads);
+  cpu::transpose({run.dtype, run.dtype, input.data(), value.data(), 2, 3 * channels, kPixels, 3 * channels},
+                 run.threads);
   run.add("transpose", value);
   const auto mask = values<W>(2 * 3 * kTaps * kPixels, 0);
   const auto offset = values<W>(2 * mask.size(), 50);

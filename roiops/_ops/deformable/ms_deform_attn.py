@@ -16,6 +16,7 @@ torch.fx.wrap("shapes_as_tensor")
 torch.fx.wrap("shapes_as_sizes")
 
 MAX_POINTS = 2**12
+_CELLS_PER_COORDINATE = 16  # transposing so many costs about as much as reading one, a channel at a time
 Shapes = Tensor | list[tuple[int, int]] | list[list[int]]
 
 
@@ -189,7 +190,19 @@ def _output(value: Tensor, locations: Tensor, *rest: Any) -> Tensor:
     return value.new_empty(value.shape[0], locations.shape[1], value.shape[2] * value.shape[3])
 
 
+def _with_a_head_for_each_channel(value: Tensor, locations: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    """Reads a value whose cells are adjacent in place. For a few points that beats transposing it."""
+    _check(value, locations, weights, *rest[:4])
+    shared.check_elements("value", value.shape)
+    points = (each.repeat_interleave(value.shape[3], dim=2) for each in (locations, weights))
+    return _attend(value.flatten(2)[..., None], *points, *rest)
+
+
 def _attend(value: Tensor, locations: Tensor, *rest: Any) -> Tensor:
+    if value.dim() == 4 and value.stride(1) == 1 < value.shape[3] and value.movedim(1, 3).is_contiguous():
+        images, cells, heads, _ = value.shape
+        if locations.numel() * _CELLS_PER_COORDINATE < images * cells * heads:
+            return _with_a_head_for_each_channel(value, locations, *rest)
     arguments = _prepared(value, locations, *rest)
     (images, _, heads, channels), queries = value.shape, locations.shape[1]
     out = value.new_empty(images, queries, heads * channels)

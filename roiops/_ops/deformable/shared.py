@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roiops._runtime import checks
+from roiops._runtime import checks, native
 from roiops._runtime.native import dense, work_dtype
 from roiops._runtime.registry import Function
 from roiops._runtime.transforms import attach
@@ -40,8 +40,12 @@ def with_adjacent_channels(value: Tensor) -> Tensor:
     if value.is_contiguous():
         return value
     (_, cells, heads, channels), (_, cell_stride, head_stride, stride) = value.shape, value.stride()
+    if value.movedim(1, 3).is_contiguous() and channels > 1:  # torch's own transposition is slow
+        out = value.new_empty(value.shape)
+        native.core.transpose(source=value.movedim(1, 3), out=out, rows=heads * channels, columns=cells)
+        return out
     span = cell_stride * (cells - 1) + head_stride * (heads - 1) + channels
-    return value if stride == 1 and span <= MAX_ELEMENTS else value.contiguous()
+    return value if 1 in (stride, channels) and span <= MAX_ELEMENTS else value.contiguous()
 
 
 def as_points(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -189,6 +189,14 @@ def test_only_some_gradients(device, either_backward, queries):
         assert_as_reference(tensors, device, wanted)
 
 
+@pytest.mark.parametrize("queries", [1, 30])
+def test_a_value_whose_cells_are_adjacent(device, queries):
+    """It is read in place for a few points, and transposed for more."""
+    shapes = [(12, 15), (2, 3)]
+    value, *points = moved(attention_inputs(shapes, (2, 2), queries=queries), device)
+    assert_as_reference([value.movedim(1, 3).contiguous().movedim(3, 1), *points], device, shapes=shapes)
+
+
 def test_every_form_of_shapes_and_points(each_device, deterministic):
     tensors = attention_inputs()
     expected = with_gradients(attention(), tensors, each_device)
