@@ -155,7 +155,7 @@ def _output_shape(
 
 def _convolve(input: Tensor, *rest: Any) -> Tensor:
     shape = _output_shape(input, *rest)
-    return Convolution(shape, input, *rest).forward()
+    return Convolution(shape, input, *rest).forward() if shape[0] else input.new_empty(shape)
 
 
 def _gradients(grad: Tensor, wanted: Sequence[bool], *arguments: Any) -> list[Tensor]:

@@ -188,7 +188,7 @@ def test_transpose(device_backend, dtype):
     for shape, source, target in [((2, 33, 70), dtype, work), ((3, 65, 2), work, dtype)]:
         matrices = normal(*shape, dtype=source)
         out = torch.empty(matrices.mT.shape, dtype=target, device=device)
-        native.core.transpose(source=matrices.to(device), out=out)
+        native.core.transpose(source=matrices.to(device), out=out, rows=shape[1], columns=shape[2])
         assert_same(out, matrices.mT.to(target))
 
 

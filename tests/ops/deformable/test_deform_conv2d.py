@@ -173,7 +173,7 @@ def test_several_tiles(device, either_backward, monkeypatch, dtype, most, tiles)
         monkeypatch.setattr(convolution, name, value)
     tensors = [each.to(dtype) for each in convolution_inputs(8, 4, (3, 4), groups=2, heads=2, images=3)]
     call = convolution.Convolution([3, 4, 3, 4], *moved(tensors, device), *[[1, 1]] * 3, True)
-    assert len(list(call._tiles())) == tiles
+    assert len(call.tiles) == tiles
     assert_as(reference, tensors, device)
 
 
