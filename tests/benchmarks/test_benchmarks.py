@@ -42,7 +42,7 @@ def _timed(ours, theirs):
 
 
 def test_a_run_writes_its_json_and_chart(command, tmp_path, capsys):
-    assert command("--only", "anchors", "decode") == 0
+    assert command("--only", "anchors", "decode_boxes") == 0
     printed = capsys.readouterr().out
     run = json.loads((tmp_path / "benchmarks.json").read_text())
     assert run["input"] == "Generated proposals" and "Generated proposals" in printed

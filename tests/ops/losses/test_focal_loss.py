@@ -119,10 +119,10 @@ def test_a_label_that_is_no_class_is_background(device):
         assert_same(found, found[:1].expand(5, 3))
 
 
-@on("cpu", fixture="device_backend")
+@on("cpu", "emulated", fixture="device_backend")
 @pytest.mark.parametrize("label", [3, -1, 2**32])
 def test_a_label_without_a_weight_is_refused(each_device, label):
-    with pytest.raises(IndexError, match="target must index"):
+    with pytest.raises((IndexError, RuntimeError), match="target must index"):
         focal(normal(2, 3), torch.tensor([0, label]), torch.ones(3))
 
 
