@@ -86,7 +86,9 @@ constexpr int kSoftNmsComponentCost = 24;
 // Deformable attention and convolution.
 
 // The sampling kernels give a block less work until there are this many blocks for each SM.
-constexpr int kSamplingBlocksPerSm = 4;
+constexpr int kSamplingBlocksPerSm = 8;
+// The kernel that sums the maps' gradient for each cell does the same until there are this many.
+constexpr int kCellBlocksPerSm = 4;
 // In the maps' gradient a group of lanes sums a cell with up to the first number of points, a warp up to the
 // second, and else a block.
 constexpr unsigned kGroupMaxCellPoints = 32, kWarpMaxCellPoints = 256;

@@ -161,7 +161,6 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
                               const CellBlocks blocks, const GradValueForm form) {
   using W = Work<T>;
   using Shared = CellsShared<T, kVector>;
-
   ROIOPS_SHARED(Shared, shared);
   if (threadIdx.x < kTeamSizes) shared.counts[threadIdx.x] = 0;
   levels.fill(shared.levels, p.cells);
@@ -210,7 +209,7 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
                             : size == kWarpTeam ? kWarpBits
                                                 : blocks.lane_bits;
       const Team<T, kVector> team{bins, sorted, grads, row_stride, blocks.lane_bits, bits};
-      // The warps that had a cell fewer in the previous size come first.
+      // Groups start from the last warp, which may have had one cell fewer of the size before.
       const uint32_t thread = size == kGroupTeam ? threadIdx.x ^ (kDeformableThreads - kWarp) : threadIdx.x;
 #pragma unroll 1
       for (uint32_t i = thread >> bits; __any_sync(kAllLanes, i < shared.counts[size]);
@@ -278,7 +277,7 @@ void sum_bins(const Sampled& p, const LevelSource& levels, const Bins& bins, Gra
     constexpr int kVector = decltype(vector)::value;
     CellBlocks blocks{{}, kBlockBits, 0, 0};
     blocks.lane_bits = lane_bits_for(greater(p.channels / kVector, Team<T, kVector>::kBatch));
-    const int64_t wanted = tuning::kSamplingBlocksPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
+    const int64_t wanted = tuning::kCellBlocksPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
     const double bytes_per_cell = 4.0 * bins.points / p.cells * p.channels * sizeof(T);
     for (;; --blocks.cell_bits) {
       blocks.grid = PlaneGrid::of(p, p.cells, 1 << blocks.cell_bits);
