@@ -9,6 +9,21 @@ namespace roiops::cuda {
 // Only a deterministic call lists the points' numbers, to rank them.
 enum class SortPass { kCount, kList, kFill };
 
+__device__ __forceinline__ uint32_t count_below(uint32_t limit, const uint32_t* numbers, uint32_t count) {
+  using Four = Pack<uint32_t, 4>;
+  uint32_t below = 0;
+#pragma unroll 1
+  for (; count && reinterpret_cast<uintptr_t>(numbers) % sizeof(Four); --count) below += *numbers++ < limit;
+#pragma unroll 4
+  for (; count >= 4; count -= 4, numbers += 4) {
+    const Four four = *reinterpret_cast<const Four*>(numbers);
+    each<4>([&](int k) { below += four.at[k] < limit; });
+  }
+#pragma unroll 1
+  for (; count; --count) below += *numbers++ < limit;
+  return below;
+}
+
 // A thread takes each point.
 template <class T, class Points>
 __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
@@ -33,9 +48,7 @@ __global__ void __launch_bounds__(kDeformableThreads, kDeformableBlocks<T>)
   const int64_t first = bins.first_of(plane.index);
   uint32_t place = *start;
   if (pass == SortPass::kFill && bins.numbers) {
-    const uint32_t* numbers = bins.numbers + first;
-    for (uint32_t other = place, end = start[bins.cells]; other < end; ++other)
-      place += numbers[other] < number;
+    place += count_below(number, bins.numbers + first + place, start[bins.cells] - place);
   } else {
     place += bins.arrival(id);
   }
