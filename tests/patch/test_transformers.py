@@ -145,6 +145,7 @@ def build(model):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_whole_models_outputs_loss_and_gradients(model):
+    pytest.importorskip("scipy")  # the losses match predictions to objects with it
     network, batch = build(model)
 
     def step():
