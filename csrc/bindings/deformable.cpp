@@ -126,6 +126,7 @@ const Family family([](py::module_& module) {
   module.def("deform_conv2d", deform_conv2d, py::kw_only(), "value"_a, "offset"_a, "mask"_a, "y"_a, "x"_a,
              "first_pixel"_a, "out"_a, "backward"_a = false, "slope_at_edge"_a = false,
              "grad_value"_a = py::none(), "grad_offset"_a = py::none(), "grad_mask"_a = py::none());
+  module.def("will_fill", [](const Tensor& out) { Call(out).will_fill(out); }, py::kw_only(), "out"_a);
   module.def("transpose", transposed, py::kw_only(), "source"_a, "out"_a, "rows"_a, "columns"_a);
 });
 

@@ -114,15 +114,15 @@ void deform_conv2d_backward(const Convolution& p, int threads) {
 }
 
 void transpose(const Transposition& p, int threads) {
-  constexpr int kRows = 64;
-  const int64_t bands = ceil_div<int64_t>(p.columns, kRows);
-  parallel_ranges(
-      p.batch * bands, 0.2 * lesser(kRows, p.columns) * p.rows, threads, [&](int64_t band, int64_t end) {
-        for (; band < end; ++band) {
-          const int first = int(band % bands) * kRows;
-          sampling_kernels().transpose(p, band / bands, first, first + lesser(kRows, p.columns - first));
-        }
-      });
+  const int64_t bands = ceil_div<int64_t>(p.columns, kTransposeBand);
+  parallel_ranges(p.batch * bands, 0.2 * lesser(kTransposeBand, p.columns) * p.rows, threads,
+                  [&](int64_t band, int64_t end) {
+                    for (; band < end; ++band) {
+                      const int first = int(band % bands) * kTransposeBand;
+                      sampling_kernels().transpose(p, band / bands, first,
+                                                   first + lesser(kTransposeBand, p.columns - first));
+                    }
+                  });
 }
 
 }  // namespace roiops::cpu

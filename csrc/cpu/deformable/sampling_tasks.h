@@ -23,6 +23,8 @@ struct SamplingMemory {
   const void* copied = nullptr;  // the head that `map` holds
 };
 
+constexpr int kTransposeBand = 64;  // the rows of the output in one task
+
 struct SamplingKernels {
   void (*attention)(const Attention& p, const SamplingTask& task, SamplingMemory& memory);
   void (*convolution)(const Convolution& p, const SamplingTask& task, SamplingMemory& memory);

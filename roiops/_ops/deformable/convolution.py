@@ -137,6 +137,8 @@ class Convolution:
         out, weights, dtype = self.input.new_empty(self.shape), self.weights, self.dtype
         groups, outputs, _ = weights.shape
         bias = None if self.bias is None else dense(self.bias.detach(), dtype)
+        if len(self.tiles) > 1:
+            native.core.will_fill(out=out)
         for tile in self.tiles:
             columns = self._sampled(tile)
             if not self.on_cuda and _uses_onednn(columns, outputs):

@@ -229,46 +229,36 @@ void convolve(const Convolution& p, const SamplingTask& task, SamplingMemory& me
   }
 }
 
-// Moves a square of a vector's width through registers. Its edges may be cut.
-template <class W>
-struct Square {
-  Vector<W> rows[kLanes<W>];
-
-  template <class E>
-  __attribute__((noinline)) void read(const E* from, int64_t stride, int count, int length) {
-    for (int i = 0; i < kLanes<W>; ++i)
-      rows[i] = i < count ? load_up_to(from + i * stride, length) : Vector<W>{};
+// Moves a square of a vector's width through registers. Its edges may be cut. The rows are too many streams
+// for the processor's prefetcher, so it asks for a later part of each.
+template <class From, class To>
+ROIOPS_INLINE void transpose_square(const From* from, int64_t from_stride, To* to, int64_t to_stride,
+                                    int rows, int columns) {
+  using W = Work<To>;
+  Vector<W> square[kLanes<W>];
+#pragma GCC unroll 1
+  for (int i = 0; i < kLanes<W>; ++i, from += from_stride) {
+    __builtin_prefetch(from + kTransposeBand, 0, 2);
+    square[i] = i < rows ? load_up_to(from, columns) : Vector<W>{};
   }
-
-  template <class E>
-  __attribute__((noinline)) void write(E* to, int64_t stride, int count, int length) const {
-    for (int i = 0; i < lesser(count, kLanes<W>); ++i) store_up_to(to + i * stride, rows[i], length);
+  transpose<W>(square);
+  const int written = lesser(columns, kLanes<W>);
+#pragma GCC unroll 1
+  for (int i = 0; i < written; ++i, to += to_stride) {
+    __builtin_prefetch(to + 2 * kLanes<W>, 1);
+    store_up_to(to, square[i], rows);
   }
-};
+}
 
-template <class W>
+template <class From, class To>
 void transpose_rows(const Transposition& p, int64_t matrix, int first, int end) {
-  const auto with_type = [](DType dtype, auto body) {
-    if constexpr (std::is_same_v<W, float>) {
-      if (dtype == DType::kFloat16) return body(Half{});
-      if (dtype == DType::kBFloat16) return body(BFloat16{});
-    }
-    return body(W{});
-  };
-  const int64_t start = matrix * p.rows * p.columns;
-  for (int64_t row = 0; row < p.rows; row += kLanes<W>) {
-    for (int64_t column = first; column < end; column += kLanes<W>) {
-      const int rows = int(p.rows - row), columns = int(end - column);
-      Square<W> square;
-      with_type(p.from_dtype, [&](auto zero) {
-        square.read(static_cast<const decltype(zero)*>(p.from) + start + row * p.columns + column, p.columns,
-                    rows, columns);
-      });
-      transpose<W>(square.rows);
-      with_type(p.to_dtype, [&](auto zero) {
-        square.write(static_cast<decltype(zero)*>(p.to) + (matrix * p.columns + column) * p.to_stride + row,
-                     p.to_stride, columns, rows);
-      });
+  constexpr int kSide = kLanes<Work<To>>;
+  const From* const from = static_cast<const From*>(p.from) + matrix * p.rows * p.columns;
+  To* const to = static_cast<To*>(p.to) + matrix * p.columns * p.to_stride;
+  for (int64_t row = 0; row < p.rows; row += kSide) {
+    for (int64_t column = first; column < end; column += kSide) {
+      transpose_square(from + row * p.columns + column, p.columns, to + column * p.to_stride + row,
+                       p.to_stride, int(p.rows - row), int(end - column));
     }
   }
 }
@@ -283,7 +273,13 @@ extern const SamplingKernels kSampling{
       with_element_type(p.dtype, [&](auto zero) { convolve<decltype(zero)>(p, task, memory); });
     },
     [](const Transposition& p, int64_t matrix, int first, int end) {
-      with_work_type(p.from_dtype, [&](auto zero) { transpose_rows<decltype(zero)>(p, matrix, first, end); });
+      with_element_type(p.from_dtype, [&](auto from) {
+        with_element_type(p.to_dtype, [&](auto to) {
+          using From = decltype(from);
+          using To = decltype(to);
+          if constexpr (std::is_same_v<Work<From>, Work<To>>) transpose_rows<From, To>(p, matrix, first, end);
+        });
+      });
     }};
 
 }  // namespace roiops::cpu::ROIOPS_ISA
