@@ -22,6 +22,8 @@ def int_pair(value: IntPair, name: str = "output_size") -> list[int]:
     if not torch.jit.is_scripting():
         if type(value) is int:
             return [value, value]
+        if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
+            return list(value)
         pair = checked_pair(name, value, checks.require_integer)
         return [int(side) for side in pair] if torch.jit.is_tracing() else pair
     if isinstance(value, tuple):

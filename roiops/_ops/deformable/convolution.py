@@ -55,11 +55,16 @@ def _tiles(
 
 def _transposed(source: Tensor, batch: int, rows: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Takes `source` as `[batch, rows, columns]`. The result is contiguous, and has this shape."""
-    if rows > 1 and source.is_contiguous() and (source.dtype is float64) == (dtype is float64):
-        if (columns := source.numel() // (batch * rows)) > 1:
-            out = source.new_empty(shape, dtype=dtype)
-            native.core.transpose(source=source, out=out, rows=rows, columns=columns)
-            return out
+    columns, same_precision = (
+        source.numel() // (batch * rows),
+        (source.dtype is float64) == (dtype is float64),
+    )
+    if rows > 1 and columns > 1 and same_precision and source.is_contiguous():
+        out = source.new_empty(shape, dtype=dtype)
+        native.core.transpose(source=source, out=out, rows=rows, columns=columns)
+        return out
+    if source.dtype is dtype and 1 in (rows, columns) and source.is_contiguous():
+        return source.detach().view(shape)
     return dense(source.detach().reshape(batch, rows, -1).mT, dtype).view(shape)
 
 
@@ -187,7 +192,9 @@ class Convolution:
                     grad_mask=_of(of_mask, tile.images),
                 )
         if of_value is not None:
-            of_value = _transposed(of_value, *of_value.shape[:2], self.input.shape, self.input.dtype)
+            of_value = _transposed(
+                of_value, len(of_value), of_value.shape[1], self.input.shape, self.input.dtype
+            )
         if of_weights is not None:
             of_weights = _transposed(of_weights, groups * outputs, self.taps, of_weights.shape, work)
         return [

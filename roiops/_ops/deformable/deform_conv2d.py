@@ -113,23 +113,27 @@ def _output_shape(
     checks.check_shape("input", input, ["N", "C", "H", "W"])
     checks.check_shape("weight", weight, ["O", "C / groups", "kh", "kw"])
     (images, channels, *size), (outputs, group_size, *kernel) = input.shape, weight.shape
-    for name, pair, least in zip(("stride", "padding", "dilation"), window, (1, 0, 1), strict=False):
-        if len(pair) != 2 or not least <= min(pair) <= max(pair) <= shared.MAX_SIDE:
+    (stride, padding, dilation), pixels = window[:3], []
+    for name, pair, least in (("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1)):
+        if len(pair) != 2 or not (
+            least <= pair[0] <= shared.MAX_SIDE and least <= pair[1] <= shared.MAX_SIDE
+        ):
             raise ValueError(f"{name} must be two numbers from {least} to {shared.MAX_SIDE:,}, got {pair}")
     if 0 in (channels, *weight.shape) or channels % group_size or outputs % (channels // group_size):
         needed = (
             f"[O, C / groups, kh, kw], for groups that divide both O and the {channels} channels of input"
         )
         raise ValueError(f"weight must be {needed}, got {list(weight.shape)}")
-    pixels = [
-        (side + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
-        for side, taps, stride, padding, dilation in zip(size, kernel, *window[:3], strict=True)
-    ]
-    if any(side < 1 for side in (*size, *pixels)):
-        raise ValueError(
-            f"input, with its padding, must be as large as the kernel {kernel}, got {list(input.shape)}"
+    for axis, side in enumerate(size):
+        if type(side) is int and side > shared.MAX_SIDE:
+            checks.check_at_most("each side of input", side, shared.MAX_SIDE)
+        pixels.append(
+            (side + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1) // stride[axis] + 1
         )
-    checks.check_shape("offset", offset, [images, "G * kh * kw * 2", *pixels], f" for a map of {size}")
+        if side < 1 or pixels[axis] < 1:
+            needed = f"as large as the kernel {kernel}"
+            raise ValueError(f"input, with its padding, must be {needed}, got {list(input.shape)}")
+    checks.check_shape("offset", offset, [images, "G * kh * kw * 2", *pixels], ", the size of the output")
     groups, extra = divmod(int(offset.shape[1]), 2 * int(math.prod(kernel)))
     if extra or not groups or channels % groups:
         needed = (
@@ -147,7 +151,7 @@ def _output_shape(
         ("bias", bias),
         ("mask", mask),
     ):
-        if tensor is not None:
+        if tensor is not None and not (tensor.dtype is torch.float32 and tensor.is_cpu and input.is_cpu):
             checks.check_floats(name, tensor)
             checks.check_same_device(name, tensor, "input", input)
     return [images, outputs, *pixels]
