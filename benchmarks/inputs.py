@@ -4,7 +4,8 @@ The boxes come from a file such as `benchmarks.proposals` writes. Without one th
 boxes scattered around a few dozen objects, with the better fits scoring higher, over small low-scoring ones.
 Either way NMS gets them shuffled, so that it has to sort.
 
-The pyramid case has two 800×1344 images, four levels of 256 channels, and always generated boxes.
+The pyramid case has two 800×1344 images, four levels of 256 channels, and always generated boxes:
+either spread evenly, or crowded on a few objects as in `HEADS`.
 """
 
 import hashlib
@@ -56,6 +57,33 @@ def detector_boxes(count: int, image: tuple[int, int], seed: int = 0) -> Tensor:
     sides = (100 * (0.9 * size + shape * torch.tensor([0.3, -0.3])).exp()).minimum(bounds)
     corners = torch.rand(count, 2, generator=generator) * (bounds - sides)
     return torch.cat([corners, corners + sides], dim=1)
+
+
+@dataclass(frozen=True)
+class Head:
+    """The RoIs that a head pools from each image in training, where the positive ones crowd on objects."""
+
+    bins: int
+    positives: int
+    negatives: int
+    most_objects: int
+
+    def boxes(self, image: tuple[int, int], seed: int = 0) -> Tensor:
+        """The positives, nearly all of which have an IoU above 0.5 with their object, then the negatives."""
+        generator = seeded(seed)
+        count = int(torch.randint(1, self.most_objects + 1, (), generator=generator))
+        boxes = detector_boxes(count + self.negatives, image, seed)
+        objects = boxes[torch.randint(count, (self.positives,), generator=generator)]
+        error = 0.1 * torch.randn(self.positives, 4, generator=generator)
+        near = objects + error * (objects[:, 2:] - objects[:, :2]).repeat(1, 2)
+        return torch.cat([near.clamp(min=0).minimum(torch.tensor(image[::-1] * 2)), boxes[count:]])
+
+
+HEADS = {
+    "box head": Head(bins=7, positives=128, negatives=384, most_objects=7),
+    "mask head": Head(bins=14, positives=128, negatives=0, most_objects=7),
+    "mask head, one object": Head(bins=14, positives=128, negatives=0, most_objects=1),
+}
 
 
 def rotated_scene(count: int, aspect: float = 2.5, seed: int = 0) -> tuple[Tensor, Tensor, Tensor]:
