@@ -1,4 +1,6 @@
-// The backward pass of both ops, and the passes over the points that sort them into bins (see bins.cuh).
+// The backward pass of both ops, and the passes over the points that sort them into bins (see bins.cuh). Each
+// pass works out a point's bin again. They must agree, or a bin would overflow, so the build must not fuse
+// multiplications and additions.
 #pragma once
 
 #include "cuda/deformable/bins.cuh"

@@ -40,7 +40,10 @@ def _tiles(
         shared.check_elements(name, shape)
     checks.check_at_most("each side of input, with its padding", padding, shared.MAX_SIDE)
     checks.check_at_most("the channels of input times the taps", depth := channels * taps, shared.MAX_SIDE)
-    most, heads = min(max(elements // depth, least), shared.MAX_ELEMENTS // depth), offset[1] // (2 * taps)
+    most, heads = (
+        min(max(elements // depth, least), shared.MAX_ELEMENTS // max(depth, weight[0])),
+        offset[1] // (2 * taps),
+    )
     step, run = max(most // pixels, 1), -(-pixels // -(-pixels // most))
     return [
         _Tile(

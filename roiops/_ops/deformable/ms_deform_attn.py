@@ -162,6 +162,7 @@ def _prepared(
     shared.check_elements("value", value.shape)
     shared.check_elements("the output", (images, queries, heads, channels))
     shared.check_elements("locations", locations.shape)
+    checks.check_at_most("the channels of a head", channels, shared.MAX_SIDE)
     checks.check_at_most("the points of a query and head", total, MAX_POINTS)
     if shapes is not None and native.uses_cuda(value) and native.uses_cuda(shapes):  # reading them would wait
         levels = [(0, 0, 0, count) for count in counts]
