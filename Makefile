@@ -96,4 +96,5 @@ gpu-libraries:
 		--only-binary :all: msgspec defusedxml beautifulsoup4 tabulate
 
 gpu-check:
-	PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}$(CURDIR)/build/libraries" "$(PYTHON)" -m tools.gpu_check "$(OUT)"
+	PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}$(CURDIR)/build/libraries" "$(PYTHON)" -m tools.gpu_check "$(OUT)" \
+		$(if $(STAGE),--stage $(STAGE))

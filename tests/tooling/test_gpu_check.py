@@ -1,18 +1,21 @@
-"""`make gpu-check`'s handling of time limits and faults, on planted tests and a stand-in for torch."""
+"""`make gpu-check` without a GPU: its kernels in the emulator, and its stages with stand-ins."""
 
 import ast
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from tests import emulator
 from tools.gpu_check import __main__ as command
-from tools.gpu_check import plan, processes, suite
-from tools.gpu_check.steps import SUMMARY, Command, Step, run_stages
+from tools.gpu_check import kernels, plan, processes, steps, summary
+from tools.gpu_check.steps import PASSED, Stage, Step, run_stages
 
 ROOT = Path(__file__).parents[2]
 # As in CUDA, a fault shows only at the next wait, and then at every later one in the process.
@@ -26,100 +29,117 @@ class cuda:
         if cuda.poisoned:
             raise RuntimeError("an illegal memory access was encountered")
 """
-PRELUDE = "import ctypes, pathlib, time, pytest, torch\n"
-FAILS = "def test_fails(): assert 'left' == 'right'\n"
+PRELUDE = "import ctypes, time, pytest, torch\n"
+FAILS = "def test_fails(): assert 1 + 1 == 3\n"
 PASSES = "def test_passes(): torch.cuda.synchronize()\n"
-HANGS = "def test_hangs(): pathlib.Path('hanging').touch(); ctypes.PyDLL(None).sleep(600)\n"  # holds the GIL
+POISONS = "def test_poisons(): torch.cuda.poisoned = True\n"
+HANGS = "def test_hangs(): time.sleep(600)\n"
+ANNOUNCES_THE_HANG = """
+import os, pytest
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logstart(nodeid):
+    if "hangs" in nodeid and "PYTEST_XDIST_WORKER" not in os.environ:
+        open("hanging", "w").close()
+"""
+SANITIZER_OUTPUT = """========= COMPUTE-SANITIZER
+nms
+========= Invalid __global__ read of size 4 bytes
+=========     at roiops::cuda::nms_forward_suppress()+0x70 in {root}/csrc/cuda/nms/suppress.cu:18
+=========
+========= ERROR SUMMARY: 1 error
+"""
 
 
 def soon():
     return time.monotonic() + 120
 
 
+def test_the_sanitizers_script_launches_every_kernel():
+    sources = "".join(path.read_text() for path in (ROOT / "csrc/cuda").rglob("*.cu*"))
+    bounds = r"__launch_bounds__\((?:[^()]|\([^()]*\))*\)"
+    defined = re.findall(rf"__global__\s+void\s+(?:{bounds}\s+)?(\w+)\(", sources)
+    assert len(defined) == sources.count("__global__")
+    with emulator.emulated("random"):
+        launched = {name for _, launch in kernels.launches("cpu") for name in emulator.paths_in(launch)}
+    assert launched - {"memset"} == set(defined)
+
+
 @pytest.fixture
 def planted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     Path("torch.py").write_text(TORCH)
 
-    def run(tests, workers=1, test_seconds=100):
+    def run(tests, workers=1, seconds=100):
         Path("test_planted.py").write_text(PRELUDE + tests)
-        return *suite.run_suite(["."], workers, test_seconds, Path("log"), soon()), Path("log").read_text()
+        step = plan.pytest_step("tests", ["."], workers, seconds)
+        (result,) = run_stages([Stage("tests", 1, [step])], soon())
+        return result, step.quote(result.output).splitlines()[1:-1]
 
     return run
 
 
 def test_workers_share_the_tests_and_run_each_once(planted):
     tests = "@pytest.mark.parametrize('n', range(20))\ndef test_once(n): open(f'ran{n}', 'x').close()\n"
-    passed, summary, _ = planted(tests + "def test_skips(): pytest.skip()\n", workers=2)
-    assert (passed, summary) == (True, "20 passed, 1 skipped")
+    result, tally = planted(tests + "def test_skips(): pytest.skip()\n", workers=2)
+    assert (result.verdict, tally) == (PASSED, ["20 passed, 1 skipped"])
 
 
-def test_a_fault_or_a_crash_costs_one_test(planted):
-    poisons = "def test_poisons(): torch.cuda.poisoned = True\n"
-    passed, summary, log = planted(FAILS + poisons + "def test_crashes(): ctypes.string_at(0)\n" + PASSES)
-    assert not passed
-    assert [line.strip() for line in summary.splitlines()] == [
-        "1 failed, 1 faulted, 1 crashed, 1 passed",
-        "faulted: test_planted.py::test_poisons",
+def test_a_fault_a_crash_or_a_hang_costs_one_test(planted):
+    crashes = "def test_crashes(): ctypes.string_at(0)\n"
+    result, tally = planted(FAILS + POISONS + PASSES + crashes + HANGS + "def test_last(): pass\n", seconds=2)
+    assert result.verdict == "FAILED with exit status 1"
+    assert tally == [
+        "3 crashed, 2 passed, 1 failed",
+        "crashed: test_planted.py::test_poisons",
         "crashed: test_planted.py::test_crashes",
-        "failed: test_planted.py::test_fails",
+        "crashed: test_planted.py::test_hangs",
+        "failed: test_planted.py::test_fails - assert (1 + 1) == 3",
+        "DEVICE FAULT in test_planted.py::test_poisons: an illegal memory access was encountered",
     ]
-    assert "illegal memory access" in log and "in test_crashes" in log
+    assert "in test_crashes" in result.output
 
 
-def test_a_hang_costs_one_test(planted):
-    _, summary, log = planted(HANGS + PASSES, test_seconds=1.5)
-    assert summary.startswith("1 hung, 1 passed")
-    assert "HUNG test_planted.py::test_hangs" in log and "in test_hangs" in log
-
-
-def test_a_timeout_keeps_the_failures_and_names_the_running_test(planted, monkeypatch):
+def test_a_run_cut_short_keeps_its_failures_and_names_the_running_test(planted, monkeypatch):
     wait = subprocess.Popen.wait
 
     def until_it_hangs(process, timeout):
-        if Path("hanging").exists():
-            return wait(process, timeout)
         while process.poll() is None and not Path("hanging").exists():
             time.sleep(0.01)
-        monkeypatch.setattr(suite, "time", type("Later", (), {"monotonic": soon}))
+        monkeypatch.setattr(subprocess.Popen, "wait", wait)
         return wait(process, 0)
 
     monkeypatch.setattr(subprocess.Popen, "wait", until_it_hangs)
-    passed, summary, log = planted(FAILS + HANGS + PASSES)
-    assert not passed and summary.startswith("1 failed, 1 interrupted, 1 not run")
-    assert "FAILED test_planted.py::test_fails" in log and "assert 'left' == 'right'" in log
-    assert "INTERRUPTED test_planted.py::test_hangs" in log and "in test_hangs" in log
-
-
-def test_a_file_that_cannot_be_imported_fails_the_run_but_stops_no_other(planted):
+    Path("conftest.py").write_text(ANNOUNCES_THE_HANG)
     Path("test_broken.py").write_text("import nonesuch")
-    passed, summary, log = planted(PASSES)
-    assert not passed and summary.split() == ["1", "passed", "not", "collected:", "test_broken.py"]
-    assert "No module named 'nonesuch'" in log
-
-
-def test_a_run_without_tests_fails(planted):
-    assert planted("")[:2] == (False, "no tests were collected")
-
-
-def test_later_stages_stop_only_for_a_needed_step_or_the_deadline(tmp_path):
-    def step(name, *words, seconds=100, needed=False):
-        return Step(name, seconds, "log", Command(words), needed)
-
-    stages = [
-        [step("slow", "sleep", "600", seconds=0), step("absent", "nonesuch")],
-        [step("fine", "echo", "hello")],
-        [step("build", "false", needed=True)],
-        [step("last", "true")],
+    result, tally = planted(FAILS + HANGS + PASSES)
+    assert result.verdict == "OUT OF TIME"
+    assert tally[:3] == [
+        "1 failed, 1 unfinished, 1 not run, 1 not collected",
+        "unfinished: test_planted.py::test_hangs",
+        "not collected: test_broken.py - ModuleNotFoundError: No module named 'nonesuch'",
     ]
-    assert not run_stages(stages, tmp_path, soon())
-    lines = dict(line.split(": ") for line in (tmp_path / SUMMARY).read_text().splitlines())
-    assert lines["slow"].endswith("out of time") and lines["absent"].endswith("there is no nonesuch")
-    assert lines["fine"].startswith("passed") and "hello" in (tmp_path / "log").read_text()
-    assert lines["last"] == "NOT RUN, build failed"
-    assert not run_stages(stages[-1:], tmp_path, time.monotonic())
-    assert (tmp_path / SUMMARY).read_text() == "last: NOT RUN, no time was left\n"
+    assert "assert 1 + 1 == 3" in result.output
+
+
+def test_later_stages_stop_only_for_a_needed_one_or_the_deadline():
+    stages = [
+        Stage("first", 1e-9, [Step("slow", ["sleep", "600"]), Step("absent", ["nonesuch"], modules=["nil"])]),
+        Stage("second", 1, [Step("fine", ["echo", "hello"])]),
+        Stage("build", None, [Step("build", ["false"])]),
+        Stage("last", 1, [Step("last", ["true"])]),
+    ]
+    assert [(result.verdict, result.output) for result in run_stages(stages, soon())] == [
+        ("OUT OF TIME", ""),
+        ("NOT RUN, as it needs nil, nonesuch", ""),
+        (PASSED, "hello\n"),
+        ("FAILED with exit status 1", ""),
+        ("NOT RUN, as build did not pass", ""),
+    ]
+    (late,) = run_stages(stages[-1:], time.monotonic())
+    assert late.verdict == "NOT RUN, as no time was left"
 
 
 def test_an_interrupt_ends_the_running_commands(tmp_path, monkeypatch):
@@ -135,20 +155,106 @@ def test_an_interrupt_ends_the_running_commands(tmp_path, monkeypatch):
     assert statuses == [130]
 
 
-def test_the_whole_plan_runs_and_leaves_at_most_eight_files(tmp_path, monkeypatch):
-    commands = []
+@pytest.fixture
+def gpu(monkeypatch):
+    """A GPU machine with a simulated clock. Its build takes 60 s, and every other command all its time."""
+    machine = SimpleNamespace(now=0.0, commands=[])
+
+    def run_until(deadline, words, log, variables):
+        machine.commands.append((machine.now, deadline, " ".join(words)))
+        if words[0] == "compute-sanitizer":
+            log.write_text(SANITIZER_OUTPUT.format(root=Path.cwd()))
+        return int(words[0] == "compute-sanitizer")
+
+    def monotonic():
+        ends = (60 if words.startswith("cmake") else end for _, end, words in machine.commands)
+        machine.now = max(ends, default=0.0)
+        return machine.now
+
+    properties = SimpleNamespace(
+        name="H100", major=9, minor=0, multi_processor_count=132, total_memory=80 << 30
+    )
     monkeypatch.setenv("PATH", os.environ["PATH"])
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))
-    monkeypatch.setattr(Command, "__call__", lambda self, *_: (not commands.append(self.words), ""))
-    monkeypatch.setattr(plan, "run_suite", lambda *_: (True, ""))
-    assert command.main([str(tmp_path)]) == 0
-    assert {"-DCMAKE_CUDA_FLAGS=-lineinfo", "-DCMAKE_CUDA_ARCHITECTURES=90"} <= set(commands[0])
-    assert len([*tmp_path.iterdir(), *plan.MEASUREMENTS]) <= 8
-    assert all((ROOT / path).exists() for path in plan.TESTS)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: properties)
+    monkeypatch.setattr(steps, "run_until", run_until)
+    monkeypatch.setattr(steps, "shutil", SimpleNamespace(which=lambda name: name))
+    for module in (steps, command):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=monotonic))
+    return machine
+
+
+def test_every_stage_gets_its_time_within_ten_minutes(gpu, tmp_path):
+    assert command.main([str(tmp_path)]) == 1
+    assert "-DCMAKE_CUDA_ARCHITECTURES=90 -DCMAKE_CUDA_FLAGS=-lineinfo" in gpu.commands[0][2]
+    ends = sorted({end for _, end, words in gpu.commands if not words.startswith("cmake")})
+    assert ends == pytest.approx([220, 310, 430, 490, 570])
+    sanitizers = {words.split()[2]: end for _, end, words in gpu.commands if "gpu_check.kernels" in words}
+    assert sanitizers == dict.fromkeys(["memcheck", "racecheck", "initcheck", "synccheck"], ends[1])
+    assert len([*tmp_path.iterdir(), *sum(plan.MEASUREMENTS.values(), ())]) <= 8
+    assert all((ROOT / path).exists() for path in (*plan.TESTS, *plan.DETECTOR_TESTS))
+    text = (tmp_path / summary.SUMMARY).read_text()
+    assert "H100: sm_90, 132 SMs, 80 GiB" in text and "- tests: passed" in text
+    assert re.search(r"- memcheck: FAILED with exit status 1.* \(stage `sanitizer`\)", text)
+    assert (
+        "+0x70 in csrc/cuda/nms/suppress.cu:18\nERROR SUMMARY: 1 error" in text
+        and str(Path.cwd()) not in text
+    )
+
+
+def test_one_stage_alone_follows_the_build_and_has_all_the_time(gpu, tmp_path):
+    for name in ("model.json", "sweep.json"):
+        (tmp_path / name).touch()
+    assert command.main([str(tmp_path), "--stage", "sweep"]) == 0
+    ((_, end, words),) = [entry for entry in gpu.commands if not entry[2].startswith("cmake")]
+    assert "--sweep" in words and end == plan.SECONDS and len(gpu.commands) > 1
+    assert [path.name for path in tmp_path.glob("*.json")] == ["model.json"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('File "/home/Jo Doe/code/roiops/_ops/nms.py", line 3', 'File "roiops/_ops/nms.py", line 3'),
+        ('File "/home/Jo Doe/env/torch/_ops.py", line 3', 'File "<path>/_ops.py", line 3'),
+        ("../../secret/lib/x.py:12: in f", "<path>/x.py:12: in f"),
+        ("c++ -I/opt/secret/include -o /tmp/pytest-of-jo", "c++ -I<path> -o <path>"),
+        ("Not in '/home/Jo Doe' or /mnt/jo/", "Not in '<path>' or <path>"),
+        ("tests/ops/a.py::b[1/2], 3 GB/s, ours / theirs", "tests/ops/a.py::b[1/2], 3 GB/s, ours / theirs"),
+    ],
+)
+def test_the_summary_names_no_private_folder(text, expected, monkeypatch):
+    monkeypatch.setattr(Path, "cwd", lambda: Path("/home/Jo Doe/code"))
+    monkeypatch.setenv("HOME", "/home/Jo Doe")
+    assert summary.without_private_paths(text) == expected
+
+
+def test_the_summary_has_a_benchmarks_tables_or_else_its_cases_so_far(tmp_path, capsys, monkeypatch):
+    from benchmarks.__main__ import main
+
+    monkeypatch.setattr(sys, "stderr", sys.stdout)
+    monkeypatch.setattr("benchmarks.timing.bandwidth", lambda *_: 1e9)
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    main(
+        [
+            "--device",
+            "cpu",
+            "--sweep",
+            "--seconds",
+            "0",
+            "--only",
+            "nms, overlap: none",
+            "--out",
+            str(tmp_path),
+        ]
+    )
+    output = capsys.readouterr().out
+    assert re.fullmatch(r"\*\*.*\| overlap .*", summary.timings(output), re.S)
+    assert "Wrote" not in summary.timings(output)
+    assert re.search(r"\nnms, overlap: none: roiops \d", summary.timings(output.partition("**")[0]))
 
 
 def test_without_a_gpu_it_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", os.environ["PATH"])
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(SystemExit, match="2"):
         command.main([str(tmp_path)])
@@ -156,13 +262,14 @@ def test_without_a_gpu_it_says_so(tmp_path, monkeypatch, capsys):
 
 
 def test_only_common_libraries_are_imported_on_start():
-    """The check has a PyTorch image and `make gpu-libraries`. Only Fast R-CNN loads selective search."""
+    """The check has a PyTorch image and `make gpu-libraries`."""
     ours = {"roiops", "detector", "benchmarks", "tools"}
     common = {"torch", "torchvision", "numpy", "timm", "safetensors", "PIL", "tqdm", "matplotlib"}
-    common |= {"yaml", "filelock", "pytest", "pybind11", "msgspec"}
+    common |= {"yaml", "filelock", "pytest", "pybind11", "msgspec", "tabulate"}
+    optional = ("selective_search", "detrs")  # only Fast R-CNN and the DETRs' own benchmark load these
     imported = set()
     for path in (path for name in ours for path in (ROOT / name).rglob("*.py")):
-        for node in ast.parse(path.read_bytes()).body if path.stem != "selective_search" else ():
+        for node in ast.parse(path.read_bytes()).body if path.stem not in optional else ():
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 imported |= {getattr(node, "module", alias.name).partition(".")[0] for alias in node.names}
     assert imported - sys.stdlib_module_names - ours - common == set()

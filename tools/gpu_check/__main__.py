@@ -7,37 +7,43 @@ import sys
 import sysconfig
 import time
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
-from tools.gpu_check import plan
+from tools.gpu_check import machine, plan, summary
 from tools.gpu_check.processes import abandon
-from tools.gpu_check.steps import run_stages
-
-
-def _architecture() -> str | None:
-    import torch  # a first import can take many seconds, which must count against the deadline
-
-    return "{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else None
+from tools.gpu_check.steps import PASSED, run_stages
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     deadline = time.monotonic() + plan.SECONDS
     parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description=__doc__)
     parser.add_argument("out", type=Path, help="the folder for the results")
-    out = parser.parse_args(argv).out
-    if (architecture := _architecture()) is None:
-        parser.error(f"this needs a GPU that the torch of {sys.executable} can use; PYTHON chooses another")
-    if missing := [name for name in ("msgspec", "defusedxml", "bs4") if not find_spec(name)]:
-        print(
-            f"The training step will fail without {', '.join(missing)}: see `make gpu-libraries`", flush=True
-        )
+    parser.add_argument(
+        "--stage", nargs="+", choices=plan.SHARES, default=plan.SHARES, help="run only these, after the build"
+    )
+    options = parser.parse_args(argv)
     folders = [sysconfig.get_path("scripts"), os.environ["PATH"], "/usr/local/cuda/bin"]
     os.environ["PATH"] = os.pathsep.join(folders)
-    for name in plan.MEASUREMENTS:
-        (out / name).unlink(missing_ok=True)
+    if (found := machine.describe()) is None:
+        parser.error(f"this needs a GPU that the torch of {sys.executable} can use; PYTHON chooses another")
+    (architecture, description), out = found, options.out
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"the results need a folder: {error}")
+    for name in options.stage:
+        for file in plan.MEASUREMENTS.get(name, ()):
+            (out / file).unlink(missing_ok=True)
     stages = plan.stages(architecture, len(os.sched_getaffinity(0)), out)
-    return int(not run_stages(stages, out, deadline))
+    chosen = [stage for stage in stages if stage.share is None or stage.name in options.stage]
+    print(description, flush=True)
+    results = []
+    for result in run_stages(chosen, deadline):
+        results.append(result)
+        summary.write(out, description, results)
+        print(summary.verdict(result), flush=True)
+    print(f"Paste {out / summary.SUMMARY} into a report. The whole output is in {out / summary.LOG}.")
+    return int(any(result.verdict != PASSED for result in results))
 
 
 if __name__ == "__main__":

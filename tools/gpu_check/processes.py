@@ -15,9 +15,9 @@ _groups: set[int] = set()  # of the commands that are running
 def run_until(
     deadline: float, command: Sequence[str], log: Path, variables: Mapping[str, str] | None = None
 ) -> int | None:
-    """The exit status, or None if `time.monotonic()` reached `deadline`. Output is appended to `log`."""
+    """The exit status, or None if `time.monotonic()` reached `deadline`. Output goes to `log`."""
     environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **(variables or {})}
-    with log.open("ab") as file:
+    with log.open("wb") as file:
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -50,9 +50,3 @@ def abandon(number: int, _: object) -> None:
     for group in list(_groups):
         _kill(group)
     os._exit(128 + number)
-
-
-def append(log: Path, text: str) -> None:
-    """Add lines in one write, so that those of several processes do not mix."""
-    with log.open("ab", buffering=0) as file:
-        file.write(f"{text}\n".encode(errors="backslashreplace"))

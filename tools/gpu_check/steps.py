@@ -1,71 +1,75 @@
-"""Steps with time limits, run in stages under one deadline."""
+"""Stages of commands that share one deadline."""
 
 import shutil
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from itertools import repeat
 from pathlib import Path
 
-from tools.gpu_check.processes import append, run_until
+from tools.gpu_check.processes import run_until
 
-SUMMARY = "summary.txt"
-Action = Callable[[Path, float], tuple[bool, str]]  # from a log and a deadline to success and a remark
+PASSED = "passed"
 
 
 @dataclass(frozen=True)
 class Step:
     name: str
-    seconds: float
-    log: str  # a file name, which steps may share
-    action: Action
-    needed: bool = False  # by all later stages
+    words: Sequence[str]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    quote: Callable[[str], str] = lambda output: ""  # picks the part of the output that the summary shows
+    modules: Sequence[str] = ()  # that it needs
 
 
 @dataclass(frozen=True)
-class Command:
-    """An action that runs one program."""
+class Stage:
+    """Steps that run side by side.
 
-    words: Sequence[str]
-    variables: Mapping[str, str] | None = None
+    Of the time that is left when it starts, a stage may take its share among the stages to come. So each gets
+    its turn, and one that ends early leaves its time to the others. A stage without a share is needed by all
+    later ones, and may take all the time.
+    """
 
-    def __call__(self, log: Path, deadline: float) -> tuple[bool, str]:
-        if shutil.which(self.words[0]) is None:
-            return False, f"there is no {self.words[0]}"
-        status = run_until(deadline, self.words, log, self.variables)
-        return status == 0, "out of time" if status is None else f"exit status {status}"
+    name: str
+    share: float | None
+    steps: Sequence[Step]
 
 
-def run_stages(stages: Sequence[Sequence[Step]], out: Path, deadline: float) -> bool:
-    """Run the stages in turn, and the steps of each side by side. Returns whether all passed."""
-    out.mkdir(parents=True, exist_ok=True)
-    for name in {SUMMARY, *(step.log for stage in stages for step in stage)}:
-        (out / name).unlink(missing_ok=True)
-    all_passed, obstacle = True, ""
-    for stage in stages:
-        if obstacle := obstacle or ("no time was left" if time.monotonic() >= deadline else ""):
-            for step in stage:
-                _summarise(out, f"{step.name}: NOT RUN, {obstacle}")
-            all_passed = False
+@dataclass(frozen=True)
+class Result:
+    stage: Stage
+    step: Step
+    verdict: str
+    seconds: float = 0
+    output: str = ""
+
+
+def run_stages(stages: Sequence[Stage], deadline: float) -> Iterator[Result]:
+    obstacle = ""
+    for index, stage in enumerate(stages):
+        now = time.monotonic()
+        if obstacle := obstacle or ("no time was left" if now >= deadline else ""):
+            yield from (Result(stage, step, f"NOT RUN, as {obstacle}") for step in stage.steps)
             continue
-        with ThreadPoolExecutor(len(stage)) as pool:
-            results = list(pool.map(lambda step: _run_step(step, out, deadline), stage))
-        all_passed &= all(results)
-        for step, passed in zip(stage, results, strict=True):
-            if step.needed and not passed:
-                obstacle = f"{step.name} failed"
-    return all_passed
+        part = stage.share / sum(later.share or 0 for later in stages[index:]) if stage.share else 1
+        with ThreadPoolExecutor(len(stage.steps)) as pool:
+            for result in pool.map(_run, repeat(stage), stage.steps, repeat(now + (deadline - now) * part)):
+                if stage.share is None and result.verdict != PASSED:
+                    obstacle = f"{result.step.name} did not pass"
+                yield result
 
 
-def _run_step(step: Step, out: Path, deadline: float) -> bool:
-    start, log = time.monotonic(), out / step.log
-    append(log, f"\n===== {step.name} =====")
-    passed, remark = step.action(log, min(start + step.seconds, deadline))
-    verdict = "passed" if passed else f"FAILED (see {step.log})"
-    _summarise(out, f"{step.name}: {verdict} in {time.monotonic() - start:.0f} s, {remark}")
-    return passed
-
-
-def _summarise(out: Path, text: str) -> None:
-    append(out / SUMMARY, text)
-    print(text, flush=True)
+def _run(stage: Stage, step: Step, deadline: float) -> Result:
+    missing = [name for name in step.modules if not find_spec(name)]
+    missing += [] if shutil.which(step.words[0]) else [step.words[0]]
+    if missing:
+        return Result(stage, step, f"NOT RUN, as it needs {', '.join(missing)}")
+    start = time.monotonic()
+    with tempfile.NamedTemporaryFile() as log:
+        status = run_until(deadline, step.words, Path(log.name), step.variables)
+        output = log.read().decode(errors="replace")
+    verdict = {0: PASSED, None: "OUT OF TIME"}.get(status, f"FAILED with exit status {status}")
+    return Result(stage, step, verdict, time.monotonic() - start, output)
