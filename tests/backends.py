@@ -21,6 +21,7 @@ ALL = [
     *_CUDA,
     *(f"{name}-blocks" for name in _CUDA),
 ]
+DETECTING_RACES = ["emulated-forward", "emulated-random"]
 ONE_OF_EACH = [f"cpu-{_NATIVE[-1]}" if _NATIVE else "cpu-wide", "emulated-random", *_CUDA]
 
 

@@ -16,6 +16,8 @@ from roiops._runtime import native
 from tests.emulator.compiler import build
 
 ORDERS = ("forward", "reverse", "random")
+# SMs and bytes of L2. On the tiny device, small inputs take the paths that are meant for a full one.
+DEVICES = {"tiny": (2, 64 << 10), "h100": (132, 50 << 20)}
 SANITIZED = os.environ.get("ROIOPS_SANITIZE") == "1"
 # Each use gets another random order, so that two runs of an op differ here as they may on a GPU.
 _seeds = itertools.count(int(os.environ.get("ROIOPS_ORDER_SEED", "0")) << 20)
@@ -38,9 +40,14 @@ def controls() -> ctypes.CDLL:
 
 
 @contextmanager
-def emulated(order: str = "forward") -> Iterator[None]:
-    """Within this, CPU tensors take the CUDA path, with threads and blocks run in `order`."""
+def emulated(order: str = "forward", device: str = "tiny", races: bool = True) -> Iterator[None]:
+    """Within this, CPU tensors take the CUDA path, with threads and blocks run in `order`.
+
+    With `races`, a race or a read of unwritten shared memory fails the launch, except in the sanitized build.
+    """
     controls().emulator_set_order(ORDERS.index(order), next(_seeds))
+    controls().emulator_set_device(*DEVICES[device])
+    controls().emulator_detect_races(races)
 
     with mock.patch.multiple(native, core=core(), uses_cuda=lambda tensor: True, device_guard=on_stream):
         yield

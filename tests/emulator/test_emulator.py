@@ -1,8 +1,10 @@
 """The emulator finds the faults that it is there to find."""
 
 import ctypes
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,14 +22,26 @@ FAULTS = [
     "threads",
     "overrun",
     "misaligned",
+    "vote for barrier",
+    "unwritten",
+    "release fence",
+    "acquire fence",
+    "barrier before signal",
+    "barrier after wait",
+    "plain signal",
+    "no signal",
+    "overlapping bytes",
+    "overwritten input",
+    "returned struct",
 ]
+PLANTED = Path(__file__).with_name("planted_faults.cu").read_text().splitlines()
 on_emulator = pytest.mark.parametrize("backend", ["emulated-random"], indirect=True)
 
 
-def run(fault, order):
+def run(fault, order, races=True, blocks=False):
     out = (ctypes.c_int * 64)()
-    with emulator.emulated(order):
-        error = emulator.controls().run_planted_fault(FAULTS.index(fault), out)
+    with emulator.emulated(order, races=races):
+        error = emulator.controls().run_planted_fault(FAULTS.index(fault), out, blocks)
     return list(out), error.decode()
 
 
@@ -38,8 +52,67 @@ def test_a_sound_kernel_passes_in_every_order(order):
 
 @pytest.mark.parametrize("fault", ["block barrier", "warp barrier"])
 def test_a_missing_barrier_hides_in_forward_order_and_reads_poison_in_reverse(fault):
-    assert set(run(fault, "forward")[0]) == {100}
-    assert set(run(fault, "reverse")[0]) == {100, -1}
+    assert set(run(fault, "forward", races=False)[0]) == {100}
+    assert set(run(fault, "reverse", races=False)[0]) == {100, -1}
+
+
+def reported_lines(error):
+    """The text of the innermost line of planted_faults.cu for each access in a report."""
+    return [PLANTED[int(line) - 1] for line in re.findall(r" at .*?planted_faults.cu:(\d+)", error)]
+
+
+def test_blocks_that_signal_each_other_soundly_pass():
+    for _ in range(50):
+        assert run("none", "random", blocks=True) == ([100] * 64, "")
+
+
+@pytest.mark.parametrize(
+    ("fault", "accesses"),
+    [
+        ("block barrier", ["= 100;", "= values.at[0]"]),
+        ("warp barrier", ["values.at[slot] =", "out[threadIdx.x] = values"]),
+        ("vote for barrier", ["values.at[slot] =", "out[threadIdx.x] = values"]),
+    ],
+)
+def test_a_race_is_reported_in_the_order_that_hides_it(fault, accesses):
+    error = run(fault, "forward")[1]
+    assert "race in shared memory" in error
+    assert all(text in line for text, line in zip(accesses, reported_lines(error), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("fault", "accesses"),
+    [
+        *(
+            (fault, ["box->bytes[fault", "= box->bytes"])
+            for fault in ["release fence", "acquire fence", "barrier before signal", "barrier after wait"]
+        ),
+        ("plain signal", ["box->sent = 1", "while ("]),
+        ("overlapping bytes", ["box->bytes[fault"]),
+        ("overwritten input", ["= out[threadIdx.x]", "out[threadIdx.x] = 100"]),
+        ("returned struct", ["filled_with(threadIdx.x)"]),
+    ],
+)
+def test_a_race_in_global_memory_is_reported_with_both_lines(fault, accesses):
+    for _ in range(3):
+        error = run(fault, "random", blocks=True)[1]
+        assert "race in global memory" in error
+        first, second = reported_lines(error)
+        assert any(accesses[0] in a and accesses[-1] in b for a, b in [(first, second), (second, first)])
+
+
+def test_a_read_of_unwritten_shared_memory_is_reported():
+    error = run("unwritten", "forward")[1]
+    assert "read of unwritten shared memory" in error
+    assert ["kUnwrittenShared" in line for line in reported_lines(error)] == [True]
+
+
+@pytest.mark.parametrize(("fault", "order"), [("no signal", "random"), ("none", "forward")])
+def test_a_wait_for_a_signal_that_never_comes_or_a_block_that_cannot_start_is_a_deadlock(fault, order):
+    error = run(fault, order, blocks=True)[1]
+    assert "deadlock" in error
+    assert ["while (" in line for line in reported_lines(error)] == [True]
+    assert run("none", "random", blocks=True) == ([100] * 64, "")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +131,7 @@ def test_what_a_gpu_refuses_is_refused(fault, message):
 )
 def test_the_sanitizers_see_inside_kernels(backend, fault, report):
     library = f"ctypes.CDLL({emulator.core().__file__!r})"
-    code = f"import ctypes; {library}.run_planted_fault({FAULTS.index(fault)}, (ctypes.c_int * 64)())"
+    code = f"import ctypes; {library}.run_planted_fault({FAULTS.index(fault)}, (ctypes.c_int * 64)(), 0)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode != 0
     assert report in done.stderr

@@ -34,8 +34,9 @@ struct Components {
 
   // Shortens the path on the way, since boxes in a row would make it as long as the row.
   __device__ __forceinline__ int32_t root(int32_t box) const {
-    for (int32_t next = __ldcg(links + box); next;) {
-      const int32_t after = __ldcg(links + next);
+    const volatile int32_t* live = links;  // other threads are raising them
+    for (int32_t next = live[box]; next;) {
+      const int32_t after = live[next];
       if (after) atomicMax(links + box, after);
       box = next, next = after;
     }
