@@ -9,7 +9,7 @@ roiops_add_instruction_set(_core baseline 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_compile_definitions(_core PRIVATE ROIOPS_X86)
   roiops_add_instruction_set(_core avx2 32 -mavx2 -mfma -mf16c)
-  roiops_add_instruction_set(_core avx512 64 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mf16c)
+  roiops_add_instruction_set(_core avx512 64 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
 endif()
 
 if(ROIOPS_CUDA)

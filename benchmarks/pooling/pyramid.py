@@ -116,5 +116,5 @@ def _on_cuda(op: str) -> list[Case]:
 
 def cases(device: str) -> list[Case]:
     if device == "cpu":
-        return [*_rows("roi_align", "forward+backward", 8), *_crowded("roi_align", "forward+backward")]
+        return [*_rows("roi_align", "forward+backward", 20), *_crowded("roi_align", "forward+backward")]
     return [case for op in _NAMES for case in _on_cuda(op)]

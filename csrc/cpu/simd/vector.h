@@ -68,15 +68,31 @@ ROIOPS_INLINE V load_bits(const void* from) {
 // geometry.
 template <class V>
 ROIOPS_INLINE V multiply_add(V a, V b, V c) {
-#if defined(__AVX512F__)
-  if constexpr (sizeof a[0] == 4) return _mm512_fmadd_ps(a, b, c);
-  if constexpr (sizeof a[0] == 8) return _mm512_fmadd_pd(a, b, c);
-#elif defined(__FMA__)
-  if constexpr (sizeof a[0] == 4) return _mm256_fmadd_ps(a, b, c);
-  if constexpr (sizeof a[0] == 8) return _mm256_fmadd_pd(a, b, c);
+#ifdef __FMA__
+  if constexpr (std::is_same_v<V, float>) {
+    return __builtin_fmaf(a, b, c);
+  } else if constexpr (std::is_same_v<V, double>) {
+    return __builtin_fma(a, b, c);
+  } else if constexpr (sizeof a[0] == 4) {
+#ifdef __AVX512F__
+    return _mm512_fmadd_ps(a, b, c);
+  } else {
+    return _mm512_fmadd_pd(a, b, c);
+#else
+    return _mm256_fmadd_ps(a, b, c);
+  } else {
+    return _mm256_fmadd_pd(a, b, c);
+#endif
+  }
 #else
   return a * b + c;
 #endif
+}
+
+// sum + weight * value, for a vector or a number.
+template <class W, class V>
+ROIOPS_INLINE V add_weighted(V sum, W weight, V value) {
+  return multiply_add(splat<V>(weight), value, sum);
 }
 
 // Converts between vectors of unsigned integers. GCC takes several instructions to widen where one will do.

@@ -14,6 +14,7 @@ struct Strip {
   int64_t cell_stride, channel_stride;
   int64_t cells;
   int channels;
+  int64_t ahead = 0;  // if not 0, reading an element prefetches the one this much further on
 };
 
 // Covers `cells` with block(first) for a vector's worth of them, where the last block moves back to stay
@@ -47,7 +48,7 @@ __attribute__((flatten, noinline)) void to_channel_block(const Strip<const T> fr
       for (int i = 0; i < present; ++i)
         lanes[i] = widen(planes[i * from.channel_stride + cell * from.cell_stride]);
     };
-    const auto move = [&](auto whole) {
+    const auto move = [&](auto whole, auto prefetches) {
       const auto block = [&](int64_t cell) {
         Vector<W> rows[L];
 #pragma GCC unroll 16
@@ -55,6 +56,8 @@ __attribute__((flatten, noinline)) void to_channel_block(const Strip<const T> fr
           rows[i] = whole.value || i < present
                         ? load_up_to(planes + i * from.channel_stride + cell, whole.value ? L : from.cells)
                         : Vector<W>{};
+          if (whole.value && prefetches.value)
+            __builtin_prefetch(planes + i * from.channel_stride + cell + from.ahead, 0, 2);
         }
         transpose<W>(rows);
 #pragma GCC unroll 16
@@ -63,7 +66,9 @@ __attribute__((flatten, noinline)) void to_channel_block(const Strip<const T> fr
       in_blocks<L>(from.cells, block, single);
     };
     if (from.cell_stride == 1 && present > 0) {
-      present == L&& from.cells >= L ? move(std::true_type{}) : move(std::false_type{});
+      constexpr std::true_type kYes;
+      constexpr std::false_type kNo;
+      present < L || from.cells < L ? move(kNo, kNo) : from.ahead ? move(kYes, kYes) : move(kYes, kNo);
     } else {
       for (int64_t cell = 0; cell < from.cells; ++cell) single(cell);
     }
@@ -132,15 +137,17 @@ ROIOPS_INLINE void for_each_strip(const PoolingTask& task, Span channels, Body b
   const int64_t width = window.x.size();
   const int rows = level.row_stride == width * level.column_stride ? ceil_div<int64_t>(48, width) : 1;
   T* corner = plane_of<T>(level, task.tile.image, channels.begin) + window.x.begin * level.column_stride;
+  // Asking for a long row of every plane at once would stall, so those are prefetched as they are transposed.
+  const bool gradually = std::is_const_v<T> && level.column_stride == 1 && width * sizeof(T) >= 256;
   for (int y = window.y.begin; y < window.y.end; y += rows) {
     const int64_t cells = lesser(rows, window.y.end - y) * width;
-    if (y + rows < window.y.end) {
+    if (y + rows < window.y.end && !gradually) {
       const int64_t next = lesser(rows, window.y.end - y - rows) * width;
       prefetch(Strip<T>{corner + (y + rows) * level.row_stride, level.column_stride, level.channel_stride,
                         next, channels.size()});
     }
     body(Strip<T>{corner + y * level.row_stride, level.column_stride, level.channel_stride, cells,
-                  channels.size()},
+                  channels.size(), gradually ? rows * level.row_stride : 0},
          (y - window.y.begin) * width);
   }
 }

@@ -80,7 +80,7 @@ class MeanOfBin {
         ROIOPS_EACH_VECTOR(v) {
           Value sum = weights[0] * view.read(cells[0], v);
 #pragma GCC unroll 4
-          for (int k = 1; k < count.value; ++k) sum += weights[k] * view.read(cells[k], v);
+          for (int k = 1; k < count.value; ++k) sum = add_weighted(sum, weights[k], view.read(cells[k], v));
           sums[v] = fresh.value ? sum : sums[v] + sum;
         }
       };
@@ -96,7 +96,7 @@ class MeanOfBin {
         ROIOPS_EACH_VECTOR(v) sums[v] = taps[0].weight * head[v];
         for (int k = 1; k < count.value; ++k) {
           const Value* next = entry(k);
-          ROIOPS_EACH_VECTOR(v) sums[v] += taps[k].weight * next[v];
+          ROIOPS_EACH_VECTOR(v) sums[v] = add_weighted(sums[v], taps[k].weight, next[v]);
         }
         ROIOPS_EACH_VECTOR(v) bins.set(v, sums[v]);
         bins.next();
@@ -273,23 +273,30 @@ class MeanOfBin {
     W weights[kRows];
     for (int k = 0; k < kRows; ++k)
       rows[k] = (down[k].cell - down->cell) * view.row_stride, weights[k] = down[k].weight;
-    const auto* corner = view.at(down->cell, r.columns[0]);
-    typename View::Value left[View::kDepth] = {}, middle[View::kDepth] = {}, right[View::kDepth] = {};
-    int next = 0;
-    for (const Tap *taps = r.taps + r.starts[bins_y_], *end = taps + 3 * bins_x_; taps != end;
-         taps += 3, bins.next()) {
-      for (; next < taps->cell + 3; ++next) {
-        const auto* top = corner + lesser(next, r.length - 1) * view.column_stride;
-        ROIOPS_EACH_VECTOR(v)
-        left[v] = middle[v], middle[v] = right[v], right[v] = weights[0] * view.read(top, v);
+    const auto* top = view.at(down->cell, r.columns[0]);
+    const auto* const last = top + (r.length - 1) * view.column_stride;
+    using Line = typename View::Value[View::kDepth];
+    Line one = {}, two = {}, three = {};
+    const Tap *taps = r.taps + r.starts[bins_y_], *const end = taps + 3 * bins_x_;
+    int left_column = -2;
+    // Reads the next column, and pools the bins that end on it. The three entries take turns as the newest,
+    // so that none is ever moved.
+    const auto step = [&](const Line& left, const Line& middle, Line& right) __attribute__((always_inline)) {
+      ROIOPS_EACH_VECTOR(v) right[v] = weights[0] * view.read(top, v);
 #pragma GCC unroll 4
-        for (int k = 1; k < kRows; ++k) {
-          const auto* cell = opaque(top + rows[k]);
-          ROIOPS_EACH_VECTOR(v) right[v] += weights[k] * view.read(cell, v);
-        }
+      for (int k = 1; k < kRows; ++k) {
+        const auto* cell = opaque(top + rows[k]);
+        ROIOPS_EACH_VECTOR(v) right[v] = add_weighted(right[v], weights[k], view.read(cell, v));
       }
-      const W a = taps[0].weight, b = taps[1].weight, c = taps[2].weight;
-      ROIOPS_EACH_VECTOR(v) bins.set(v, a * left[v] + b * middle[v] + c * right[v]);
+      top = top == last ? top : top + view.column_stride;
+      for (; taps->cell == left_column; bins.next()) {
+        const W a = taps[0].weight, b = taps[1].weight, c = taps[2].weight;
+        ROIOPS_EACH_VECTOR(v) bins.set(v, add_weighted(add_weighted(a * left[v], b, middle[v]), c, right[v]));
+        if ((taps += 3) == end) return bins.next(), false;
+      }
+      return ++left_column, true;
+    };
+    while (step(two, three, one) && step(three, one, two) && step(one, two, three)) {
     }
   }
 
