@@ -57,17 +57,19 @@ def _large_calls() -> Iterator[Call]:
 
 
 def _launch(device: str, path: str, deterministic: bool, op: Callable[..., Any], arguments: Any) -> None:
-    native.core.cuda.select_pooling_path(path)
+    if (cuda := native.core.cuda) is None:
+        raise SystemExit("roiops was built without CUDA")
+    cuda.select_pooling_path(path)
     torch.use_deterministic_algorithms(deterministic)
-    fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    # A fill would hide the reads of unwritten memory.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    mode: Any = torch.utils.deterministic
+    # That mode's fill of new tensors would hide the reads of unwritten memory.
+    fills, mode.fill_uninitialized_memory = mode.fill_uninitialized_memory, False
     try:
         results(op, each_tensor(lambda tensor: tensor.to(device), arguments))
     finally:
-        torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
+        mode.fill_uninitialized_memory = fills
         torch.use_deterministic_algorithms(False)
-        native.core.cuda.select_pooling_path("chosen")
+        cuda.select_pooling_path("chosen")
 
 
 def launches(device: str) -> Iterator[tuple[str, Callable[[], None]]]:
