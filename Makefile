@@ -9,14 +9,16 @@ TORCH_CUDA_ARCH_LIST ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format
 unexport PYTHONDONTWRITEBYTECODE
 
 RUN := PATH="$(CURDIR)/.venv/bin:$$PATH"
-BUILD := $(RUN) ROIOPS_BUILD_DIR=build/core TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)"
+BUILD = $(RUN) ROIOPS_BUILD_DIR=build/core TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)"
 CORE := CMakeLists.txt setup.py $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # Python itself is not built with ASan, so the runtime has to be loaded first.
 ASAN = $(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)
+# Python allocates so often that recording each allocation's stack, and a long quarantine, cost a fifth of the run.
+ASAN_OPTIONS ?= detect_leaks=0:malloc_context_size=0:quarantine_size_mb=32
 
 .PHONY: setup emulators demo test sanitize lint format emulate benchmark package-check wheel-check gpu-check gpu-libraries
-.PHONY: clang-check oldest-check aarch64-check mmcv-check mmcv-configs mmcv-benchmark
+.PHONY: architectures-check clang-check oldest-check aarch64-check mmcv-check mmcv-configs mmcv-benchmark
 
 setup: .venv/built
 
@@ -44,7 +46,7 @@ test: setup
 	$(RUN) python -m pytest $(ARGS)
 
 sanitize: setup
-	$(RUN) ROIOPS_SANITIZE=1 LD_PRELOAD="$(ASAN)" ASAN_OPTIONS=detect_leaks=0 \
+	$(RUN) ROIOPS_SANITIZE=1 LD_PRELOAD="$(ASAN)" ASAN_OPTIONS=$(ASAN_OPTIONS) \
 		python -m pytest tests/ops tests/emulator --sanitizers only --capture=sys $(ARGS)
 
 lint: setup
@@ -70,6 +72,12 @@ package-check: setup
 
 wheel-check:
 	PYTHON="$(PYTHON)" TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" bash tools/wheel-check.sh $(ARGS)
+
+# This leaves the core built for every default architecture.
+architectures-check: TORCH_CUDA_ARCH_LIST =
+architectures-check: | .venv/installed
+	$(BUILD) ROIOPS_CUDA=1 python setup.py --quiet build_ext --inplace
+	$(RUN) python -m pytest tests/package/test_binary.py
 
 clang-check: setup
 	$(RUN) bash tools/clang-check.sh $(ARGS)

@@ -1,5 +1,6 @@
 """One run: check and time every chosen case, then measure memory, and describe the machine."""
 
+import gc
 import os
 import platform
 import re
@@ -126,6 +127,8 @@ def _time_device(device: str, cases: Sequence[Case], path: Path | None, seconds:
 def _measure_devices(chosen: Mapping[str, Sequence[Case]], path: Path | None, seconds: float) -> list[Record]:
     devices = [_time_device(device, cases, path, seconds) for device, cases in chosen.items()]
     data = inputs.load(path)
+    gc.collect()
+    gc.freeze()  # or the collection before each side would go through all the libraries' objects again
     for (device, cases), measured in zip(chosen.items(), devices, strict=True):
         print(f"{device}: peak memory", file=sys.stderr)
         for case, record in zip(cases, measured["cases"], strict=True):

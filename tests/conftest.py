@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,7 +6,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import backends
+from tests import backends, rotation
+
+# Full garbage collections go through all of torch's objects, and by default take a tenth of a run.
+gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 settings.register_profile(
     "seeded",
@@ -32,13 +36,16 @@ def pytest_addoption(parser):
         choices=["only", "except"],
         help="only the cases that `make sanitize` runs, or all except those",
     )
+    parser.addoption(
+        "--rotate", action="store_true", help="share each op test's cases out among the back ends, as CI does"
+    )
 
 
 def _is_sanitized(item):
     if "past_2_to_the_31" in item.name:  # an overflow shows in their values, and ASan is slow on gigabytes
         return False
     tests_kernels = item.nodeid.startswith(("tests/ops/", "tests/emulator/"))
-    return tests_kernels and backends.of_case(item) in ("cpu-wide", "emulated-random")
+    return tests_kernels and backends.of_case(item) in rotation.SANITIZED
 
 
 def _is_chosen(item, options):
@@ -48,8 +55,14 @@ def _is_chosen(item, options):
 
 
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not _is_chosen(item, config.option)])
-    items[:] = [item for item in items if _is_chosen(item, config.option)]
+    dropped = rotation.left_out(items) if config.option.rotate else set()
+    dropped |= {item for item in items if not _is_chosen(item, config.option)}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that the collections which tests ask for skip the modules and the tests themselves
 
 
 @pytest.fixture(params=backends.ALL)

@@ -55,12 +55,13 @@ def soon():
     return time.monotonic() + 120
 
 
-def test_the_sanitizers_script_launches_every_kernel():
+@pytest.mark.parametrize("device", emulator.DEVICES)
+def test_the_sanitizers_script_launches_every_kernel(device):
     sources = "".join(path.read_text() for path in (ROOT / "csrc/cuda").rglob("*.cu*"))
     bounds = r"__launch_bounds__\((?:[^()]|\([^()]*\))*\)"
     defined = re.findall(rf"__global__\s+void\s+(?:{bounds}\s+)?(\w+)\(", sources)
     assert len(defined) == sources.count("__global__")
-    with emulator.emulated("random"):
+    with emulator.emulated("random", device, races=False):
         launched = {name for _, launch in kernels.launches("cpu") for name in emulator.paths_in(launch)}
     assert launched - {"memset"} == set(defined)
 
