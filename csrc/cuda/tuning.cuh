@@ -43,19 +43,27 @@ constexpr TileMinimums kRoiPoolTiles{32, 16, 0.02, 8};
 constexpr TileMinimums kRoiPoolTilesInL2{kRoiPoolTiles.channels, kRoiPoolTiles.bins, 0.3,
                                          kRoiPoolTiles.channels_16_bit};
 
-// Below this many bins per cell many tiles are empty, so a block first checks whether its tile has a RoI.
-constexpr double kSparseBinsPerCell = 0.3;
-// Up to this many RoIs each tile can test them all, and only a sparse call builds tile lists.
-constexpr int kMaxRoisWithoutTileLists = 128;
-// With fewer blocks than this for each SM, several blocks share a tile and another kernel adds their sums.
-constexpr int kTileBlocksPerSm = 12;
+// Position-sensitive tiles are faster than atomics only on a 16-bit gradient, with at least this many output
+// channels or at most this many RoIs.
+constexpr int kPsTileMinChannels = 8, kPsTileMaxRois = 32;
 
-// Position-sensitive ops have a kernel for up to this many RoIs. It gives each a lane, so 32 is the limit.
-constexpr int kPsFewMaxRois = 32;
-// That kernel is faster than atomics from this many RoIs, and on every 16-bit gradient.
-constexpr int kPsFewMinRois = 8;
-// With more RoIs, tiles are faster than atomics only on a 16-bit gradient with this many output channels.
-constexpr int kPsTileMinChannels = 8;
+// A tile with no more than this many RoI-tile pairs is never split, since storing and adding up its parts
+// would cost more than it saves. The first is also the rotated op's. A position-sensitive block takes only
+// one bin.
+constexpr int kRoiAlignMinPairs = 32, kRoiPoolMinPairs = 64, kPsMinPairs = 256;
+// Those are divided by this where the tiles alone have fewer blocks than kSplitBlocksPerSm.
+constexpr int kFinerSplitOfFewTiles = 2;
+// A call splits tiles only if it has enough patches for one tile to have more than this many parts.
+constexpr int kSplitMinGain = 4;
+// Up to this many RoIs each tile can test them all, so a call that splits no tile needs no plan.
+constexpr int kMaxRoisWithoutPlan = 128;
+// Below this many bins per cell it gets one all the same, which lets the many empty tiles be filled quickly.
+constexpr double kSparseBinsPerCell = 0.3;
+// The parts of split tiles have at most this many blocks for each SM, each with up to 32 KB of float32 sums.
+constexpr int kSplitBlocksPerSm = 8;
+// A call with few RoIs gets only as much of that scratch as it could use if each patch reached this many
+// tiles.
+constexpr int kTilesPerPatch = 4;
 
 // Box IoU.
 

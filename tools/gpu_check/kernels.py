@@ -42,7 +42,7 @@ def _large_calls() -> Iterator[Call]:
     rois, rotated_rois = (torch.cat([torch.zeros(140, 1), x[:140]], dim=1) for x in (boxes, rotated))
     calls: list[tuple[Any, ...]] = [
         (roiops.roi_pool, given.coarse, rois, 3, 0.125),
-        (roiops.roi_align, given.coarse, rois, 3, 0.125),
+        (roiops.roi_align, given.coarse.half(), rois, 3, 0.125),
         (roiops.roi_align_rotated, given.coarse, rotated_rois, 3, 0.125),
         (roiops.ps_roi_align, given.coarse[:, :8], rois, 2, 0.125),
         (roiops.nms, apart, scores, 0.3),

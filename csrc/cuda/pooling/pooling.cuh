@@ -19,7 +19,6 @@ struct Upright {
   __device__ __forceinline__ static Roi<W> read(const Pooling& p, int64_t index) {
     return read_roi<W>(p, index);
   }
-  __device__ __forceinline__ static Box<W> bounds(const Roi<W>& roi) { return roi.box; }
 };
 
 template <class Shape>

@@ -145,19 +145,18 @@ __global__ void __launch_bounds__(kGatherThreads, kGatherBlocks<T>)
     }
   });
 
+  if (!add_up_parts<W, kGatherThreads, kGatherChannels<Op>>(tiling, shared.tile,
+                                                            [&](int i) -> W& { return sums[i]; }))
+    return;
+
   int y, x;
   own_cell(y, x);
   if (y >= tile.cells.y.end || x >= tile.cells.x.end) return;
   const Level& level = p.levels[tile.level];
   const int64_t cell = y * level.row_stride + x * level.column_stride;
-  if constexpr (Op::kPositionSensitive) {
-    T* channel_block = plane_of<T>(level, tile.image, tile.channels.begin * tiling.bins.value + tile.bin);
-    write_cell(channel_block + cell, level.channel_stride * tiling.bins.value, tile.channels.size(), sums);
-  } else {
-    with_destination<T>(p, tiling, tile, [&](auto* channel_block) {
-      write_cell(channel_block + cell, level.channel_stride, tile.channels.size(), sums);
-    });
-  }
+  const int64_t bins = Op::kPositionSensitive ? tiling.bins.value : 1;
+  write_cell(plane_of<T>(level, tile.image, tile.channels.begin * bins + tile.bin) + cell,
+             level.channel_stride * bins, tile.channels.size(), sums);
 }
 
 // Gathers if that is faster or the call must be deterministic, and otherwise adds with atomics.
@@ -165,10 +164,11 @@ template <class T, class Op>
 void linear_backward(const Pooling& p, Op op, bool gather_is_faster, const Queue& queue) {
   if (!queue.ordered && !in_blocks(gather_is_faster)) return backward_by_elements<T>(p, op, queue);
   const Patches all_bins{p.bins_y, p.bins_x, Divisor::of(1), Divisor::of(1)};
-  backward_by_tiles<T, typename Op::Shape>(
-      pooling_backward_gather<T, Op>, kGatherThreads, kGatherChannels<Op>, all_bins,
-      [](const Level&) { return std::pair(kGatherRows, kGatherColumns); }, p, queue.allocate, queue.stream,
-      op);
+  const TileDesign design{kGatherThreads, kGatherChannels<Op>, kGatherThreads * kGatherChannels<Op>,
+                          Op::kPositionSensitive ? tuning::kPsMinPairs : tuning::kRoiAlignMinPairs, all_bins};
+  backward_by_tiles(
+      pooling_backward_gather<T, Op>, p, op, design,
+      [](const Level&) { return std::pair(kGatherRows, kGatherColumns); }, queue, op);
 }
 
 }  // namespace roiops::cuda

@@ -1,62 +1,47 @@
-// The backward pass with atomics, and the scratch sums for a pass that cannot add into the gradient itself.
-// pooling_backward_elements gives each pooled value a thread. pooling_backward_finish adds up the scratch
-// sums and rounds them to the gradient's dtype.
+// The backward pass with atomics. pooling_backward_elements gives each pooled value a thread. A 16-bit
+// gradient is summed in float32 scratch, which pooling_backward_round then rounds.
 #pragma once
 
 #include "cuda/pooling/pooling.cuh"
 
 namespace roiops::cuda {
 
-constexpr int kFinishThreads = 256, kFinishedByThread = 4;
+constexpr int kRoundThreads = 256, kRoundedByThread = 4;
 
 template <class T>
-__global__ void __launch_bounds__(kFinishThreads)
-    pooling_backward_finish(const Work<T>* sums, int parts, int64_t count, T* gradient) {
-  const int64_t first = int64_t{blockIdx.x} * kFinishThreads * kFinishedByThread + threadIdx.x;
-  Work<T> totals[kFinishedByThread] = {};
-  for (int part = 0; part < parts; ++part, sums += count) {
-    Work<T> values[kFinishedByThread];
+__global__ void __launch_bounds__(kRoundThreads)
+    pooling_backward_round(const Work<T>* sums, int64_t count, T* gradient) {
+  const int64_t first = int64_t{blockIdx.x} * kRoundThreads * kRoundedByThread + threadIdx.x;
+  Work<T> values[kRoundedByThread];
 #pragma unroll
-    for (int i = 0; i < kFinishedByThread; ++i)
-      values[i] = load(sums + lesser(first + i * kFinishThreads, count - 1));
+  for (int i = 0; i < kRoundedByThread; ++i)
+    values[i] = load(sums + lesser(first + i * kRoundThreads, count - 1));
 #pragma unroll
-    for (int i = 0; i < kFinishedByThread; ++i) totals[i] += values[i];
-  }
-#pragma unroll
-  for (int i = 0; i < kFinishedByThread; ++i) {
-    if (first + i * kFinishThreads < count) gradient[first + i * kFinishThreads] = narrow<T>(totals[i]);
-  }
-}
-
-// Calls body(sums), whose levels are scratch in the working precision with `parts` times the images, and then
-// adds up the parts into the gradient.
-template <class T, class Body>
-void through_sums(const Pooling& p, int parts, const Allocate& allocate, Stream stream, Body body) {
-  Pooling sums = p;
-  for (int i = 0; i < p.level_count; ++i) {
-    sums.levels[i].data = allocate(elements_in(p, p.levels[i]) * parts * sizeof(Work<T>));
-    sums.levels[i].image_stride = elements_in(p, p.levels[i]) / p.images;
-  }
-  body(sums);
-  for (int i = 0; i < p.level_count; ++i) {
-    const int64_t count = elements_in(p, p.levels[i]);
-    launch(pooling_backward_finish<T>, ceil_div<int64_t>(count, kFinishThreads * kFinishedByThread),
-           kFinishThreads, stream, static_cast<const Work<T>*>(sums.levels[i].data), parts, count,
-           static_cast<T*>(p.levels[i].data));
+  for (int i = 0; i < kRoundedByThread; ++i) {
+    if (first + i * kRoundThreads < count) gradient[first + i * kRoundThreads] = narrow<T>(values[i]);
   }
 }
 
 // add(sums) launches a kernel that adds to zeroed levels in the working precision.
 template <class T, class Add>
-void backward_with_atomics(const Pooling& p, const Allocate& allocate, Stream stream, Add add) {
-  const auto zero_and_add = [&](const Pooling& sums) {
+void backward_with_atomics(const Pooling& p, const Queue& queue, Add add) {
+  constexpr bool kRounds = !std::is_same_v<T, Work<T>>;
+  Pooling sums = p;
+  for (int i = 0; i < p.level_count; ++i) {
+    Level& level = sums.levels[i];
+    const int64_t count = elements_in(p, level);
+    if (kRounds) level.data = queue.allocate(count * sizeof(Work<T>)), level.image_stride = count / p.images;
+    check(cudaMemsetAsync(level.data, 0, count * sizeof(Work<T>), static_cast<cudaStream_t>(queue.stream)));
+  }
+  add(sums);
+  if constexpr (kRounds) {
     for (int i = 0; i < p.level_count; ++i) {
-      check(cudaMemsetAsync(sums.levels[i].data, 0, elements_in(p, p.levels[i]) * sizeof(Work<T>),
-                            static_cast<cudaStream_t>(stream)));
+      const int64_t count = elements_in(p, p.levels[i]);
+      launch(pooling_backward_round<T>, ceil_div<int64_t>(count, kRoundThreads * kRoundedByThread),
+             kRoundThreads, queue.stream, static_cast<const Work<T>*>(sums.levels[i].data), count,
+             static_cast<T*>(p.levels[i].data));
     }
-    add(sums);
-  };
-  std::is_same_v<T, Work<T>> ? zero_and_add(p) : through_sums<T>(p, 1, allocate, stream, zero_and_add);
+  }
 }
 
 // The op's `add_gradient` adds one element's gradient to the cells that it read.
@@ -78,7 +63,7 @@ template <class T, class Op>
 void backward_by_elements(const Pooling& p, Op op, const Queue& queue) {
   Pooling maps = p;
   if (Op::kPositionSensitive) maps.channels *= p.bins_y * p.bins_x;
-  backward_with_atomics<T>(maps, queue.allocate, queue.stream, [&](Pooling sums) {
+  backward_with_atomics<T>(maps, queue, [&](Pooling sums) {
     sums.channels = p.channels;
     const Elements elements = Elements::of(p);
     launch(pooling_backward_elements<T, Op>, elements.blocks(), kElementThreads, queue.stream, sums, op,

@@ -1,7 +1,7 @@
 // Position-sensitive pooling. No two bins of a RoI read the same channel, so a block has nothing to share
 // going forward, and a thread takes each element. The threads go through all RoIs for one channel, which
 // stays in L1. The backward pass does the same with atomics, unless gathering is faster or the call must be
-// deterministic. Then up to 32 RoIs go to pooling_backward_few, and more to pooling_gather.cuh.
+// deterministic. Then it goes to pooling_gather.cuh.
 #include "common/pooling/ps_roi.h"
 #include "cuda/pooling/pooling_forward.cuh"
 #include "cuda/pooling/pooling_gather.cuh"
@@ -56,9 +56,13 @@ struct PsRoiPool : Linear<PositionSensitive<W>> {
     W share;
   };
 
-  __device__ __forceinline__ static Window cells_of(const Pooling& p, const Roi<W>& roi, int y, int x) {
+  __device__ __forceinline__ static Window reach(const Pooling& p, const Roi<W>& roi, Window bins) {
     const PsPoolAxes<W> axes = ps_pool_axes(p, roi);
-    return {axes.y.cells({y, y + 1}), axes.x.cells({x, x + 1})};
+    return {axes.y.cells(bins.y), axes.x.cells(bins.x)};
+  }
+
+  __device__ __forceinline__ static Window cells_of(const Pooling& p, const Roi<W>& roi, int y, int x) {
+    return reach(p, roi, {{y, y + 1}, {x, x + 1}});
   }
 
   __device__ __forceinline__ static W area(Window cells) { return W(cells.y.size()) * W(cells.x.size()); }
@@ -113,78 +117,12 @@ struct PsRoiPool : Linear<PositionSensitive<W>> {
   }
 };
 
-// A few RoIs leave nearly all of the gradient at 0, so it is filled with zeros, and only their bins gather. A
-// block takes one bin for one channel block, and a warp the cells that the bin reaches in one RoI. The first
-// RoI to reach a cell adds up all that do.
-constexpr int kFewRois = tuning::kPsFewMaxRois, kFewWarps = 4;
-static_assert(kFewRois <= kWarp);
-
-template <class Op>
-struct FewShared {
-  GatherPair<Op> pairs[kFewRois];
-  int images[kFewRois];
-};
-
-template <class T, class Op>
-__global__ void __launch_bounds__(kFewWarps* kWarp, 1)
-    pooling_backward_few(const __grid_constant__ Pooling p, const Op op, const Divisor groups,
-                         const Divisor columns, const Divisor rows) {
-  ROIOPS_SHARED(FewShared<Op>, shared);
-  const int lane = threadIdx.x % kWarp;
-  uint32_t block = blockIdx.x;
-  const int own = groups.divmod(block) * kFewWarps + threadIdx.x / kWarp;
-  const int bin_x = columns.divmod(block), bin_y = rows.divmod(block), channel = block * kGatherChannels<Op>;
-  const Element element{lane, channel, bin_y, bin_x};
-  if (threadIdx.x < p.roi_count) {
-    const auto roi = checked_roi<Op>(p, lane);
-    GatherPair<Op>& pair = shared.pairs[lane];
-    pair.cells =
-        roi.usable() ? op.describe(p, roi, {{bin_y, bin_y + 1}, {bin_x, bin_x + 1}}, pair.own) : Window{};
-    pair.first = static_cast<const T*>(p.pooled) + element.offset(p);
-    shared.images[lane] = roi.image;
-  }
-  __syncthreads();
-  if (own >= p.roi_count) return;
-
-  const Window cells = shared.pairs[own].cells;
-  const int image = shared.images[own];
-  const uint32_t near = __ballot_sync(kAllLanes, lane < p.roi_count && shared.images[lane] == image &&
-                                                     !shared.pairs[lane].cells.within(cells).empty());
-  const Level& level = p.levels[0];
-  const Span channels{channel, lesser(channel + kGatherChannels<Op>, p.channels)};
-#pragma unroll 1
-  for (int y = cells.y.begin + lane / kWarpColumns; y < cells.y.end; y += kWarpRows) {
-#pragma unroll 1
-    for (int x = cells.x.begin + lane % kWarpColumns; x < cells.x.end; x += kWarpColumns) {
-      Work<T> sums[kGatherChannels<Op>] = {};
-      bool first = true;
-#pragma unroll 1
-      for (uint32_t rest = near; rest && first; rest &= rest - 1) {
-        const int index = __ffs(rest) - 1;
-        first = index >= own || !meets(shared.pairs[index].cells, y, x, 1, 1);
-        if (index >= own) gather<T>(p, op, shared.pairs[index], y, x, channels, sums);
-      }
-      if (!first) continue;
-      write_cell(
-          plane_of<T>(level, image, element.source<Op>(p)) + y * level.row_stride + x * level.column_stride,
-          level.channel_stride * p.bins_y * p.bins_x, channels.size(), sums);
-    }
-  }
-}
-
 template <class T, class Op>
 void backward(const Pooling& p, Op op, const Queue& queue) {
-  const bool few = p.roi_count <= kFewRois;
-  const bool gather_is_faster = few ? sizeof(T) == 2 || p.roi_count >= tuning::kPsFewMinRois
-                                    : sizeof(T) == 2 && p.channels >= tuning::kPsTileMinChannels;
-  if (!few || !(queue.ordered || in_blocks(gather_is_faster)))
-    return linear_backward<T>(p, op, gather_is_faster, queue);
-  const int64_t bins = p.bins_y * p.bins_x, groups = ceil_div<int64_t>(p.roi_count, kFewWarps);
-  check(cudaMemsetAsync(p.levels[0].data, 0, elements_in(p, p.levels[0]) * bins * sizeof(T),
-                        static_cast<cudaStream_t>(queue.stream)));
-  launch(pooling_backward_few<T, Op>, groups * bins * ceil_div(p.channels, kGatherChannels<Op>),
-         kFewWarps * kWarp, queue.stream, p, op, Divisor::of(groups), Divisor::of(p.bins_x),
-         Divisor::of(p.bins_y));
+  linear_backward<T>(
+      p, op,
+      sizeof(T) == 2 && (p.channels >= tuning::kPsTileMinChannels || p.roi_count <= tuning::kPsTileMaxRois),
+      queue);
 }
 
 }  // namespace

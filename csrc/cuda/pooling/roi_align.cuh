@@ -65,6 +65,11 @@ template <class Shape, class W = typename Shape::W>
 struct AlignElements : Linear<Shape> {
   Sampling sampling;
 
+  __device__ __forceinline__ Window reach(const Pooling& p, const Roi<W>& roi, Window bins) const {
+    const auto [y, x] = align_axes(p, roi, sampling);
+    return {y.reach(bins.y), x.reach(bins.x)};
+  }
+
   template <class T, class Partial>
   __device__ __forceinline__ bool element(const Pooling& p, const Roi<W>& roi, Element element,
                                           const T* plane, Partial& result) const {

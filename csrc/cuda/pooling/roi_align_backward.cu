@@ -96,9 +96,10 @@ __device__ __forceinline__ void add_column(const Stage<W>& stage, const W* grad,
 
 // Lanes run along whichever of channels and columns is contiguous in the gradient.
 template <class T>
-__device__ __forceinline__ void write_tile(T* channel_block, const Level& level, const Tile& tile,
+__device__ __forceinline__ void write_tile(const Level& level, const Tile& tile,
                                            const Work<T> (&sums)[kColumns][kSide], Shared<Work<T>>& shared) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  T* channel_block = plane_of<T>(level, tile.image, tile.channels.begin);
   const int rows = tile.cells.y.size(), columns = tile.cells.x.size(), channels = tile.channels.size();
   const uint32_t cell_bytes = cell_bytes_of<T>(level), width = in_register(level.width);
   const uint32_t corner = tile.cells.y.begin * width + tile.cells.x.begin;
@@ -198,12 +199,20 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
       Stage<W>& stage = shared.stages[sizeof(W) == 8 ? 0 : v % 2];
       const RoiTilePair<W>& pair = shared.list[v];
       const typename RoiTilePair<W>::Axis along = pair.axes[axis];
-      const auto [cells, size] = shared.sides[axis];
+      const auto side = shared.sides[axis];
       W weight = 0;
-      if (of_bin < pair.bins[axis][1] && place < cells.size()) {
+      const int own_bin = pair.bins[axis][0] + of_bin, cell = side.cells.begin + place, size = side.size;
+      const bool present = (of_bin < pair.bins[axis][1]) & (cell < side.cells.end);
+      if (sampling.ratio == 2) {
+        const AlignAxis<W> two{along.start, along.bin_size, 2, size, false, W(0.5)};
+        const auto of_sample = [&](int i) {
+          return weight_on(W(cell), clamp_sample(two.position(own_bin, i), W(size)));
+        };
+        weight = (of_sample(0) + of_sample(1)) * (present ? W(0.5) : W(0));
+      } else if (present) {
         weight =
             AlignAxis<W>{along.start, along.bin_size, along.samples, size, sampling.ratio <= 0, along.share}
-                .weight(pair.bins[axis][0] + of_bin, cells.begin + place);
+                .weight(own_bin, cell);
       }
       stage.weights[axis][of_bin][place] = weight;
       const uint32_t reached = __ballot_sync(kAllLanes, weight != 0);
@@ -238,9 +247,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
     if (threadIdx.x == 0) shared.exact = 1;
     __syncthreads();
   }
-  with_destination<T>(p, tiling, tile, [&](auto* channel_block) {
-    write_tile(channel_block, p.levels[tile.level], tile, sums, shared);
-  });
+  if (!add_up_parts<W, kThreads, kColumns * kSide>(tiling, shared.tile,
+                                                   [&](int i) -> W& { return sums[i / kSide][i % kSide]; }))
+    return;
+  write_tile<T>(p.levels[tile.level], tile, sums, shared);
 }
 
 }  // namespace
@@ -248,12 +258,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
 void roi_align_backward(const Pooling& p, Sampling sampling, const Queue& queue) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    if (queue.ordered || in_blocks(tiles_are_faster<T>(p, tuning::kRoiAlignTiles))) {
-      return backward_by_tiles<T, Upright<Work<T>>>(
-          roi_align_backward_tiles<T>, kThreads, kWarp, Patches::of(p, kPatchSide),
-          [](const Level&) { return std::pair(kSide, kSide); }, p, queue.allocate, queue.stream, sampling);
-    }
-    backward_by_elements<T>(p, AlignElements<Upright<Work<T>>>{{}, sampling}, queue);
+    const AlignElements<Upright<Work<T>>> op{{}, sampling};
+    if (!queue.ordered && !in_blocks(tiles_are_faster<T>(p, tuning::kRoiAlignTiles)))
+      return backward_by_elements<T>(p, op, queue);
+    const TileDesign design{kThreads, kWarp, kWarp * kSide * kSide, tuning::kRoiAlignMinPairs,
+                            Patches::of(p, kPatchSide)};
+    backward_by_tiles(
+        roi_align_backward_tiles<T>, p, op, design, [](const Level&) { return std::pair(kSide, kSide); },
+        queue, sampling);
   });
 }
 

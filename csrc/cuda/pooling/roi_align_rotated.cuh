@@ -15,14 +15,6 @@ struct Rotated {
   __device__ __forceinline__ static RotatedRoi<W> read(const Pooling& p, int64_t index) {
     return read_rotated_roi<W>(p, index);
   }
-
-  __device__ __forceinline__ static Box<W> bounds(const RotatedRoi<W>& roi) {
-    const Rotation<W> rotation = rotation_of(roi.degrees);
-    const W u = roi.width / 2, v = roi.height / 2;
-    const W x = fabs(u * rotation.cos) + fabs(v * rotation.sin),
-            y = fabs(u * rotation.sin) + fabs(v * rotation.cos);
-    return {roi.x - x, roi.y - y, roi.x + x, roi.y + y};
-  }
 };
 
 // The four cells around a sample, in row order.
@@ -54,6 +46,10 @@ struct Corners {
 template <class W>
 struct RotatedElements : Linear<Rotated<W>> {
   int ratio;
+
+  __device__ __forceinline__ Window reach(const Pooling& p, const RotatedRoi<W>& roi, Window bins) const {
+    return rotated_grid(p, roi, ratio).reach(bins);
+  }
 
   template <class Body>
   __device__ __forceinline__ void for_each_sample(const Pooling& p, const RotatedRoi<W>& roi, Element element,

@@ -33,6 +33,15 @@ constexpr int kCells = 640;
 // With the padding, 8 channels of 4 cells lie in 32 banks.
 constexpr int kPlane = kCells + 4;
 
+template <class W>
+struct RoiPoolBins : Upright<W> {
+  __device__ __forceinline__ static Window reach(const Pooling& p, const Roi<W>& roi, Window bins) {
+    const Level& level = p.levels[roi.level];
+    return {pool_axis(roi.box.y1, roi.box.y2, p.bins_y, level.height).cells(bins.y),
+            pool_axis(roi.box.x1, roi.box.x2, p.bins_x, level.width).cells(bins.x)};
+  }
+};
+
 struct alignas(16) RoiTilePair {
   int64_t roi_start;  // in the pooled gradient and in the argmax
   uint32_t first_bin;
@@ -197,10 +206,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)
   const auto describe = [&](int64_t index, const Roi<W>& roi, Window bins, RoiTilePair& pair) {
     pair = {Element{index, 0, 0, 0}.offset(p), static_cast<uint32_t>(bins.y.begin * p.bins_x + bins.x.begin),
             static_cast<uint16_t>(bins.y.size()), static_cast<uint16_t>(bins.x.size())};
-    return !tile.cells
-                .within({pool_axis(roi.box.y1, roi.box.y2, p.bins_y, level.height).cells(bins.y),
-                         pool_axis(roi.box.x1, roi.box.x2, p.bins_x, level.width).cells(bins.x)})
-                .empty();
+    return !tile.cells.within(RoiPoolBins<W>::reach(p, roi, bins)).empty();
   };
   for_each_batch_of_pairs<Upright<W>>(p, tiling, tile, shared.list, describe, [&](int count) {
     const int c = kOrdered ? warp : 0;
@@ -211,29 +217,30 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)
                                              : add_in_any_order<false>(p, channel, shared.list, count);
   });
   __syncthreads();
+  if (!add_up_parts<W, kThreads, kCells / kWarp>(
+          tiling, shared.tile, [&](int i) -> W& { return shared.sums[warp][i * kWarp + lane]; }))
+    return;
+  if (tile.share.parts > 1) __syncthreads();
 
   // Lanes run along whichever of channels and columns is contiguous in the gradient.
   const bool channel_last = is_channel_last(level);
   const int c = channel_last ? lane % kChannels : warp, pitch = tiling.levels[tile.level].columns.value;
   if (c >= tile.channels.size()) return;
-  with_destination<T>(p, tiling, tile, [&](auto* channel_block) {
-    using Out = std::remove_pointer_t<decltype(channel_block)>;
-    Out* plane = channel_block + c * level.channel_stride;
-    const uint32_t cell_bytes = cell_bytes_of<Out>(level), width = in_register(level.width),
-                   rows = in_register(tile.cells.y.size());
+  T* plane = plane_of<T>(level, tile.image, tile.channels.begin + c);
+  const uint32_t cell_bytes = cell_bytes_of<T>(level), width = in_register(level.width),
+                 rows = in_register(tile.cells.y.size());
 #pragma unroll 1
-    for (int x = channel_last ? threadIdx.x / kChannels : lane; x < tile.cells.x.size(); x += kWarp) {
-      uint32_t cell = tile.cells.y.begin * width + tile.cells.x.begin + x;
-      const W* sum = &shared.sums[c][x];
-      in_runs(rows, [&](int, auto run) {
-        W values[decltype(run)::value];
+  for (int x = channel_last ? threadIdx.x / kChannels : lane; x < tile.cells.x.size(); x += kWarp) {
+    uint32_t cell = tile.cells.y.begin * width + tile.cells.x.begin + x;
+    const W* sum = &shared.sums[c][x];
+    in_runs(rows, [&](int, auto run) {
+      W values[decltype(run)::value];
 #pragma unroll
-        for (W& value : values) value = *sum, sum += pitch;
+      for (W& value : values) value = *sum, sum += pitch;
 #pragma unroll
-        for (W value : values) *cell_at(plane, cell, cell_bytes) = narrow<Out>(value), cell += width;
-      });
-    }
-  });
+      for (W value : values) *cell_at(plane, cell, cell_bytes) = narrow<T>(value), cell += width;
+    });
+  }
 }
 
 // A tile is whole rows of a narrow map, or else 32 columns, in bands of equal height.
@@ -250,17 +257,19 @@ tuning::TileMinimums tile_minimums(const Pooling& p) {
 }
 
 template <class T, class Entry>
-void backward(const Pooling& p, const Entry* argmax, bool ordered, const Allocate& allocate, Stream stream) {
-  if (ordered || in_blocks(tiles_are_faster<T>(p, tile_minimums<T>(p)))) {
+void backward(const Pooling& p, const Entry* argmax, const Queue& queue) {
+  if (queue.ordered || in_blocks(tiles_are_faster<T>(p, tile_minimums<T>(p)))) {
     const bool any_order =
-        !ordered && p.channels % kChannels == 0 && reinterpret_cast<uintptr_t>(argmax) % 16 == 0;
-    return backward_by_tiles<T, Upright<Work<T>>>(
-        any_order ? roi_pool_backward_tiles<T, Entry, false> : roi_pool_backward_tiles<T, Entry, true>,
-        kThreads, kChannels, Patches::of(p, kPatchRows), tile_shape, p, allocate, stream, argmax);
+        !queue.ordered && p.channels % kChannels == 0 && reinterpret_cast<uintptr_t>(argmax) % 16 == 0;
+    const TileDesign design{kThreads, kChannels, kChannels * kCells, tuning::kRoiPoolMinPairs,
+                            Patches::of(p, kPatchRows)};
+    return backward_by_tiles(
+        any_order ? roi_pool_backward_tiles<T, Entry, false> : roi_pool_backward_tiles<T, Entry, true>, p,
+        RoiPoolBins<Work<T>>{}, design, tile_shape, queue, argmax);
   }
-  backward_with_atomics<T>(p, allocate, stream, [&](const Pooling& sums) {
+  backward_with_atomics<T>(p, queue, [&](const Pooling& sums) {
     const Elements elements = Elements::of(p);
-    launch(roi_pool_backward_atomic<T, Entry>, elements.blocks(), kElementThreads, stream, sums, argmax,
+    launch(roi_pool_backward_atomic<T, Entry>, elements.blocks(), kElementThreads, queue.stream, sums, argmax,
            elements);
   });
 }
@@ -270,10 +279,8 @@ void backward(const Pooling& p, const Entry* argmax, bool ordered, const Allocat
 void roi_pool_backward(const Pooling& p, Argmax argmax, const Queue& queue) {
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    argmax.narrow ? backward<T>(p, static_cast<const uint16_t*>(argmax.data), queue.ordered, queue.allocate,
-                                queue.stream)
-                  : backward<T>(p, static_cast<const uint32_t*>(argmax.data), queue.ordered, queue.allocate,
-                                queue.stream);
+    argmax.narrow ? backward<T>(p, static_cast<const uint16_t*>(argmax.data), queue)
+                  : backward<T>(p, static_cast<const uint32_t*>(argmax.data), queue);
   });
 }
 
