@@ -85,7 +85,8 @@ def test_a_gpu_run_is_timed_by_events_and_reported(tmp_path, monkeypatch, capsys
 def test_a_disagreeing_peer_fails_the_run(command, monkeypatch, capsys):
     right = torchvision.ops.box_iou
     monkeypatch.setattr(torchvision.ops, "box_iou", lambda *boxes, **options: right(*boxes, **options) + 1e-4)
-    assert command("--only", "box_iou, 128") == 1
+    monkeypatch.setattr("benchmarks.boxes.box_iou_rotated.cases", lambda _: [])  # "box_iou" matches these too
+    assert command("--only", "box_iou") == 1
     printed = capsys.readouterr()
     assert "RESULTS DIFFER" in printed.out
     assert "cpu box_iou, 128×12,000: torchvision disagrees" in printed.err
