@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torchvision.models import detection as models
-from torchvision.ops.focal_loss import sigmoid_focal_loss
 
 from roiops._adapters.serving import are_boxes, together, upload
 from roiops._adapters.torchvision.detection import sampling, tensors
@@ -52,10 +51,10 @@ def _truth(targets: Targets, matches: Tensor, background: int) -> tuple[Tensor, 
     return torch.cat([*labels, labels[0].new_full((1,), background)])[rows], rows
 
 
-def _focal(logits: Tensor, wanted: Tensor) -> Tensor:
+def _focal(module: Any, logits: Tensor, wanted: Tensor) -> Tensor:
     """The focal loss of each score. `wanted` holds flags."""
     if logits.dtype not in tensors.FULL:
-        return sigmoid_focal_loss(logits, wanted.to(logits.dtype))
+        return module.sigmoid_focal_loss(logits, wanted.to(logits.dtype))
     wrong = torch.where(wanted, -logits, logits)
     losses = functional.softplus(wrong, threshold=40) * wrong.sigmoid().square()
     return (losses * (1 - _ALPHA)).addcmul_(losses, wanted, value=2 * _ALPHA - 1)
@@ -70,7 +69,7 @@ def retinanet(self: Any, targets: Targets, outputs: Any, matches: list[Tensor]) 
     anchors, sums = torch.arange(joined.shape[1], device=joined.device), []
     for image, scores in enumerate(logits):  # a whole batch would take gigabytes
         wanted = torch.zeros_like(scores, dtype=torch.bool).index_put_((anchors, labels[image]), found[image])
-        sums.append(_focal(scores, wanted).sum(dim=1))
+        sums.append(_focal(models.retinanet, scores, wanted).sum(dim=1))
     losses = torch.stack(sums).masked_fill_(joined == self.BETWEEN_THRESHOLDS, 0).sum(dim=1)
     return (losses / found.sum(dim=1).clamp_(min=1)).mean()
 
@@ -93,7 +92,7 @@ def fcos(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], match
     across, down = (before.minimum(after) / before.maximum(after)).unbind(dim=1)
     centred = outputs["bbox_ctrness"].squeeze(dim=2)[found]
     sums = {
-        "classification": _focal(logits, wanted).sum(),
+        "classification": _focal(models.fcos, logits, wanted).sum(),
         "bbox_regression": models.fcos.generalized_box_iou_loss(boxes, truth, reduction="sum"),
         "bbox_ctrness": functional.binary_cross_entropy_with_logits(
             centred, (across * down).sqrt(), reduction="sum"
