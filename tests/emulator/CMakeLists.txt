@@ -25,7 +25,10 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 set(emulator scheduler.cpp races.cpp mutation.cpp source_lines.cpp)
 target_sources(emulated_core PRIVATE ${kernels} ${emulator})
 target_link_libraries(emulated_core PRIVATE ${CMAKE_DL_LIBS})
-if(NOT SANITIZE)
+if(SANITIZE)
+  # Checking the scheduler itself would take much of the tests' time.
+  set_source_files_properties(${emulator} PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all;-DROIOPS_ASAN")
+else()
   # The race detector takes ThreadSanitizer's calls, which cannot be combined with ASan's.
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     set(calls --param=tsan-distinguish-volatile=1 --param=tsan-instrument-func-entry-exit=0)

@@ -9,7 +9,7 @@
 
 #include <memory>
 
-#ifdef __SANITIZE_ADDRESS__
+#ifdef ROIOPS_ASAN
 #include <sanitizer/asan_interface.h>
 #endif
 
@@ -23,16 +23,16 @@ class Fiber {
     entry_ = std::make_unique<ucontext_t>();
     getcontext(entry_.get());
     entry_->uc_stack.ss_sp = stack, entry_->uc_stack.ss_size = bytes;
-#ifdef __SANITIZE_ADDRESS__
+#ifdef ROIOPS_ASAN
     ASAN_UNPOISON_MEMORY_REGION(stack, bytes);
 #endif
     makecontext(entry_.get(), body, 0);
   }
 
   // Suspends this fiber, which is the running one, until another switches back to it.
-  __attribute__((noinline, no_sanitize_address)) void switch_to(Fiber& next) {
+  __attribute__((noinline)) void switch_to(Fiber& next) {
     if (_setjmp(registers_)) return arrive();
-#ifdef __SANITIZE_ADDRESS__
+#ifdef ROIOPS_ASAN
     left_ = this;
     __sanitizer_start_switch_fiber(nullptr, next.stack_, next.stack_bytes_);
 #endif
@@ -41,14 +41,14 @@ class Fiber {
   }
 
   void arrive() {
-#ifdef __SANITIZE_ADDRESS__
+#ifdef ROIOPS_ASAN
     __sanitizer_finish_switch_fiber(nullptr, &left_->stack_, &left_->stack_bytes_);
 #endif
     entry_.reset();
   }
 
  private:
-#ifdef __SANITIZE_ADDRESS__
+#ifdef ROIOPS_ASAN
   // ASan's own _longjmp wipes what it knows of the whole stack.
   static inline const auto jump_ =
       reinterpret_cast<void (*)(jmp_buf, int)>(dlsym(dlopen("libc.so.6", RTLD_LAZY), "_longjmp"));
