@@ -42,6 +42,16 @@ def pytest_runtest_logstart(nodeid):
     if "hangs" in nodeid and "PYTEST_XDIST_WORKER" not in os.environ:
         open("hanging", "w").close()
 """
+# The controller hears of the first test when its worker has died in the second, but does not know it yet.
+AWAITS_THE_FAULT = """
+import time
+
+def pytest_runtest_logreport(report):
+    if "passes" in report.nodeid and hasattr(report, "node"):
+        while report.node.gateway.hasreceiver():
+            time.sleep(0.01)
+        report.node._down = False
+"""
 SANITIZER_OUTPUT = """========= COMPUTE-SANITIZER
 nms
 ========= Invalid __global__ read of size 4 bytes
@@ -101,6 +111,12 @@ def test_a_fault_a_crash_or_a_hang_costs_one_test(planted):
         "DEVICE FAULT in test_planted.py::test_poisons: an illegal memory access was encountered",
     ]
     assert "in test_crashes" in result.output
+
+
+def test_a_fault_while_more_tests_are_on_their_way_costs_one_test(planted):
+    Path("conftest.py").write_text(AWAITS_THE_FAULT)
+    more = "@pytest.mark.parametrize('n', range(40))\ndef test_more(n): torch.cuda.synchronize()\n"
+    assert planted(PASSES + POISONS + more)[1][0] == "41 passed, 1 crashed"
 
 
 def test_a_run_cut_short_keeps_its_failures_and_names_the_running_test(planted, monkeypatch):

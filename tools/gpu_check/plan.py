@@ -18,7 +18,7 @@ MEASUREMENTS = {
     "model": ("model.json",),
     "sweep": ("sweep.json",),
 }
-TEST_SECONDS = 100
+TEST_SECONDS = 120
 TESTS = (
     "tests/ops",
     "tests/patch",

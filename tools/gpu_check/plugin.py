@@ -8,6 +8,8 @@ import os
 import signal
 import sys
 from collections import Counter
+from contextlib import suppress
+from typing import Any
 
 import pytest
 
@@ -64,6 +66,19 @@ class Controller:
         errors = [line[1:].strip() for line in text.splitlines() if line.startswith("E ")]
         self.reasons[report.nodeid] = f" - {' '.join(errors)[:200]}" if errors else ""
         print(f"\n{outcome.upper()} {report.nodeid}\n{text}\n{report.capstderr}", flush=True)
+
+    def pytest_configure_node(self, node: Any) -> None:
+        """xdist would end the run on sending tests to a worker that has just died.
+
+        They are already noted as that worker's, so they go to another when the news of its death arrives.
+        """
+        send = node.send_runtest_some
+
+        def send_if_alive(tests: list[int]) -> None:
+            with suppress(OSError):
+                send(tests)
+
+        node.send_runtest_some = send_if_alive
 
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
         self.tests = ids
