@@ -17,7 +17,7 @@ ASAN = $(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-na
 # Python allocates so often that recording each allocation's stack, and a long quarantine, cost a fifth of the run.
 ASAN_OPTIONS ?= detect_leaks=0:malloc_context_size=0:quarantine_size_mb=32
 
-.PHONY: setup emulators demo test sanitize lint format emulate benchmark package-check wheel-check gpu-check gpu-libraries
+.PHONY: setup emulators demo test sanitize mutants lint format emulate benchmark package-check wheel-check gpu-check gpu-libraries
 .PHONY: architectures-check clang-check oldest-check aarch64-check mmcv-check mmcv-configs mmcv-benchmark
 
 setup: .venv/built
@@ -48,6 +48,9 @@ test: setup
 sanitize: setup
 	$(RUN) ROIOPS_SANITIZE=1 LD_PRELOAD="$(ASAN)" ASAN_OPTIONS=$(ASAN_OPTIONS) \
 		python -m pytest tests/ops tests/emulator --sanitizers only --capture=sys $(ARGS)
+
+mutants: setup
+	$(RUN) python -m tests.emulator.mutants $(ARGS)
 
 lint: setup
 	$(RUN) ruff check .

@@ -15,13 +15,19 @@ _NATIVE = [] if emulator.SANITIZED else native.core.cpu.instruction_sets()
 # under the sanitizers, which see that build alone.
 _CPU = _NATIVE if "avx512" in _NATIVE else [*_NATIVE, "wide"]
 _CUDA = ["cuda"] if torch.cuda.is_available() and native.core.cuda and not emulator.SANITIZED else []
+# The emulator's thread order and device, and the pooling path. Left to choose, the CUDA kernels would pool
+# most of the tests' small inputs by elements.
+_EMULATED = {
+    "h100": ("random", "h100", "chosen"),
+    "reverse": ("reverse", "tiny", "blocks"),
+    "random": ("random", "tiny", "blocks"),
+}
 ALL = [
     *(f"cpu-{name}" for name in _CPU),
-    *(f"emulated-{order}" for order in emulator.ORDERS),
+    *(f"emulated-{name}" for name in _EMULATED),
     *_CUDA,
     *(f"{name}-blocks" for name in _CUDA),
 ]
-DETECTING_RACES = ["emulated-forward", "emulated-random"]
 ONE_OF_EACH = [f"cpu-{_NATIVE[-1]}" if _NATIVE else "cpu-wide", "emulated-random", *_CUDA]
 
 
@@ -33,6 +39,7 @@ def of_case(item):
 
 @dataclass(frozen=True)
 class Backend:
+    name: str
     kind: str  # "cpu", "emulated" or "cuda"
     device: torch.device
 
@@ -82,14 +89,13 @@ def use(name):
     """Draw random inputs on the CPU and move them: from the same seed a GPU draws other values."""
     kind, _, variant = name.partition("-")
     torch.manual_seed(0)
-    # Left to choose, the CUDA kernels would pool most of the tests' small inputs by elements.
-    path = "blocks" if variant in ("reverse", "random", "blocks") else "chosen"
     if kind == "cuda":
-        with _repeatable_convolutions(), pooling_path(path):
-            yield Backend(kind, torch.device("cuda", torch.cuda.current_device()))
+        with _repeatable_convolutions(), pooling_path(variant or "chosen"):
+            yield Backend(name, kind, torch.device("cuda", torch.cuda.current_device()))
     elif kind == "emulated":
-        with emulator.emulated(variant), pooling_path(path):
-            yield Backend(kind, torch.device("cpu"))
+        order, device, path = _EMULATED[variant]
+        with emulator.emulated(order, device), pooling_path(path):
+            yield Backend(name, kind, torch.device("cpu"))
     else:
         with _instruction_set(variant):
-            yield Backend(kind, torch.device("cpu"))
+            yield Backend(name, kind, torch.device("cpu"))

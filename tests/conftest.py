@@ -34,7 +34,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sanitizers",
         choices=["only", "except"],
-        help="only the cases that `make sanitize` runs, or all except those",
+        help="only the cases that `make sanitize` runs, or the rest and the emulated ones of test_cuda*.py",
     )
     parser.addoption(
         "--rotate", action="store_true", help="share each op test's cases out among the back ends, as CI does"
@@ -51,6 +51,8 @@ def _is_sanitized(item):
 def _is_chosen(item, options):
     if options.backends and not backends.of_case(item).startswith(tuple(options.backends.split(","))):
         return False
+    if options.sanitizers == "except" and item.path.name.startswith("test_cuda"):
+        return backends.of_case(item) != "cpu-wide"  # the sanitized build does not see these kernels' races
     return not options.sanitizers or _is_sanitized(item) == (options.sanitizers == "only")
 
 
@@ -67,7 +69,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(params=backends.ALL)
 def backend(request):
-    """Every CPU instruction set, the emulator in every thread order, and CUDA. Use `backend.device`."""
+    """Every CPU instruction set, each setting of the emulator, and CUDA. Use `backend.device`."""
     with backends.use(request.param) as chosen:
         yield chosen
 

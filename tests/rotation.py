@@ -1,6 +1,6 @@
 """`--rotate` shares each op test's cases out among the back ends, where a full run has every case on each.
 
-Each case still runs on one CPU instruction set and in one of the emulator's thread orders, and each test on
+Each case still runs on one CPU instruction set and on one of the emulated back ends, and each test on
 all of its back ends. The sanitizers still see each value of each parameter, but not every combination. The
 tests that are about the CUDA kernels alone stay whole.
 """

@@ -16,12 +16,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import hypothesis
 import pytest
 import torch
 from _pytest.runner import runtestprotocol
 
-from tests import backends, emulator
+from tests import emulator
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "csrc" / "cuda"
@@ -94,6 +93,8 @@ class Mutation:
         self.chosen = chosen
 
     def pytest_collection(self) -> None:
+        import hypothesis  # pytest must be the first to import its plugins
+
         hypothesis.settings.register_profile(
             "unshrunk", hypothesis.settings(), phases=["explicit", "generate"]
         )
@@ -128,7 +129,7 @@ def main(families: list[str]) -> int:
     torch.set_num_threads(1)  # a fork loses OpenMP's threads
     chosen = {site: call for site, call in sites().items() if not families or site.split("/")[0] in families}
     folders = [str(ROOT / "tests" / "ops" / family) for family in families or [""]]
-    options = ["--quiet", "--tb=short", "--backends", ",".join(backends.DETECTING_RACES)]
+    options = ["--quiet", "--tb=short", "--backends", "emulated-h100,emulated-random"]
     return pytest.main([*folders, *options], plugins=[Mutation(chosen)])
 
 

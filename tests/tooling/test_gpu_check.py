@@ -71,7 +71,7 @@ def test_the_sanitizers_script_launches_every_kernel(device):
     bounds = r"__launch_bounds__\((?:[^()]|\([^()]*\))*\)"
     defined = re.findall(rf"__global__\s+void\s+(?:{bounds}\s+)?(\w+)\(", sources)
     assert len(defined) == sources.count("__global__")
-    with emulator.emulated("random", device, races=False):
+    with emulator.emulated("random", device):
         launched = {name for _, launch in kernels.launches("cpu") for name in emulator.paths_in(launch)}
     assert launched - {"memset"} == set(defined)
 

@@ -11,7 +11,7 @@ namespace roiops::cuda {
 namespace {
 
 constexpr int kTile = 128, kSelectThreads = 512, kSelectWarps = kSelectThreads / kWarp;
-constexpr int64_t kMostBlocks = 1 << 16;
+constexpr int64_t kMostBlocksPerSm = 64;  // beyond which a block compares several pairs of tiles
 
 template <class W>
 struct Candidate {
@@ -233,11 +233,11 @@ void by_components(const SoftNms& p, const Queue& queue) {
   };
   lay_out(queue.allocate(lay_out(nullptr)));
   const int64_t tiles = ceil_div<int64_t>(p.count, kTile);
-  const auto blocks = static_cast<unsigned>(
-      lesser<int64_t>(ceil_div<int64_t>(p.count, 16), 2 * device_attribute(cudaDevAttrMultiProcessorCount)));
+  const int sms = device_attribute(cudaDevAttrMultiProcessorCount);
+  const auto blocks = static_cast<unsigned>(lesser<int64_t>(ceil_div<int64_t>(p.count, 16), 2 * sms));
   clear(zeroed, queue);
-  launch(soft_nms_forward_components<W>, lesser(tiles * (tiles / 2 + 1), kMostBlocks), kTile, queue, p,
-         components);
+  launch(soft_nms_forward_components<W>, lesser(tiles * (tiles / 2 + 1), kMostBlocksPerSm * sms), kTile,
+         queue, p, components);
   launch(soft_nms_forward_assign<W>, tiles, kTile, queue, p, components, blocks, owners);
   launch(soft_nms_forward_select<W>, blocks, kSelectThreads, queue, p, shares, r);
   sort_lists(r, {}, queue);

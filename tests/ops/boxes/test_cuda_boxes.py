@@ -57,7 +57,7 @@ def test_overlaps_equal_the_cpus_and_gradients_repeat(backend, function, draw, c
     found = overlaps_and_gradients(function, *both, backend.device)
     assert_same(found[0], expected[0])
     assert_near(found[1], expected[1], rtol=1e-4, atol=1e-5)
-    with backends.use("emulated-forward" if backend.kind == "emulated" else "cuda"):
+    with backends.use(backend.name):
         assert_same(overlaps_and_gradients(function, *both, backend.device), found)
 
 
