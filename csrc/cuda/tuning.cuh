@@ -48,9 +48,11 @@ constexpr TileMinimums kRoiPoolTilesInL2{kRoiPoolTiles.channels, kRoiPoolTiles.b
 constexpr int kPsTileMinChannels = 8, kPsTileMaxRois = 32;
 
 // A tile with no more than this many RoI-tile pairs is never split, since storing and adding up its parts
-// would cost more than it saves. The first is also the rotated op's. A position-sensitive block takes only
-// one bin.
-constexpr int kRoiAlignMinPairs = 32, kRoiPoolMinPairs = 64, kPsMinPairs = 256;
+// would cost more than it saves. This is for RoIAlign, upright or rotated.
+constexpr int kRoiAlignMinPairs = 32;
+// Other pairs are cheaper. A position-sensitive block takes only one bin, and a block of roi_pool adds eight
+// pairs at once unless it must keep their order.
+constexpr int kPsMinPairs = 256, kRoiPoolMinPairs = 512, kOrderedRoiPoolMinPairs = 128;
 // Those are divided by this where the tiles alone have fewer blocks than kSplitBlocksPerSm.
 constexpr int kFinerSplitOfFewTiles = 2;
 // A call splits tiles only if it has enough patches for one tile to have more than this many parts.

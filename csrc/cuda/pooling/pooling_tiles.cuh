@@ -214,7 +214,7 @@ __device__ __forceinline__ int member_at(const PairList<RoiTilePair>& list, int 
 
 // describe(index, roi, bins, pair) fills in a RoI-tile pair, and returns false if those bins miss the tile.
 // Then all threads call consume(count) on the pairs, which are in order of RoI and patch. The whole block
-// must call this.
+// must call this. A barrier comes before the first call of `consume`, and after each.
 template <class Shape, class RoiTilePair, class Describe, class Consume>
 __device__ __forceinline__ void for_each_batch_of_pairs(const Pooling& p, const Tiling& tiling,
                                                         const Tile& tile, PairList<RoiTilePair>& list,

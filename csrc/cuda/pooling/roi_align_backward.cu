@@ -244,8 +244,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
     if (probe != probe) atomicOr(&shared.found_nan, 1);
     __syncthreads();
     if (was_exact || !shared.found_nan) break;
-    if (threadIdx.x == 0) shared.exact = 1;
-    __syncthreads();
+    if (threadIdx.x == 0) shared.exact = 1;  // the listing's barriers come before any use
   }
   if (!add_up_parts<W, kThreads, kColumns * kSide>(tiling, shared.tile,
                                                    [&](int i) -> W& { return sums[i / kSide][i % kSide]; }))

@@ -216,7 +216,6 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)
     : channel.columns == channel.width.value ? add_in_any_order<true>(p, channel, shared.list, count)
                                              : add_in_any_order<false>(p, channel, shared.list, count);
   });
-  __syncthreads();
   if (!add_up_parts<W, kThreads, kCells / kWarp>(
           tiling, shared.tile, [&](int i) -> W& { return shared.sums[warp][i * kWarp + lane]; }))
     return;
@@ -261,7 +260,8 @@ void backward(const Pooling& p, const Entry* argmax, const Queue& queue) {
   if (queue.ordered || in_blocks(tiles_are_faster<T>(p, tile_minimums<T>(p)))) {
     const bool any_order =
         !queue.ordered && p.channels % kChannels == 0 && reinterpret_cast<uintptr_t>(argmax) % 16 == 0;
-    const TileDesign design{kThreads, kChannels, kChannels * kCells, tuning::kRoiPoolMinPairs,
+    const TileDesign design{kThreads, kChannels, kChannels * kCells,
+                            any_order ? tuning::kRoiPoolMinPairs : tuning::kOrderedRoiPoolMinPairs,
                             Patches::of(p, kPatchRows)};
     return backward_by_tiles(
         any_order ? roi_pool_backward_tiles<T, Entry, false> : roi_pool_backward_tiles<T, Entry, true>, p,

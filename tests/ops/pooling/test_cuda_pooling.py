@@ -269,7 +269,7 @@ each_tiled_op = pytest.mark.parametrize("op", TILED.values(), ids=TILED)
 
 def crowded(op, count, channels, dtype):
     """Features, RoIs, bins and a gradient. Most RoIs lie about a place where the last image's tiles meet."""
-    shape, bins = (2, channels, 20, 40), (1, 2)
+    shape, bins = (2, channels, 20, 40), (5, 1) if op.public is roiops.roi_pool else (1, 2)
     rois = random_rois(count, shape, 9)
     rois[count // 8 :] = (
         torch.tensor([1, 9, 7, 16, 13]) + normal(count - count // 8, 5) * torch.arange(5).sign()
