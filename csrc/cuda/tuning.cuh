@@ -44,7 +44,7 @@ constexpr TileMinimums kRoiPoolTilesInL2{kRoiPoolTiles.channels, kRoiPoolTiles.b
                                          kRoiPoolTiles.channels_16_bit};
 
 // Position-sensitive tiles are faster than atomics only on a 16-bit gradient, with at least this many output
-// channels or at most this many RoIs.
+// channels, or on a contiguous one with at most this many RoIs.
 constexpr int kPsTileMinChannels = 8, kPsTileMaxRois = 32;
 
 // A tile with no more than this many RoI-tile pairs is never split, since storing and adding up its parts

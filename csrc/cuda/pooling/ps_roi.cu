@@ -119,10 +119,10 @@ struct PsRoiPool : Linear<PositionSensitive<W>> {
 
 template <class T, class Op>
 void backward(const Pooling& p, Op op, const Queue& queue) {
-  linear_backward<T>(
-      p, op,
-      sizeof(T) == 2 && (p.channels >= tuning::kPsTileMinChannels || p.roi_count <= tuning::kPsTileMaxRois),
-      queue);
+  // A tile writes one bin's channels, which lie far apart in a channel-last map. With few RoIs most is zeros.
+  const bool tiles = p.roi_count <= tuning::kPsTileMaxRois ? !is_channel_last(p.levels[0])
+                                                           : p.channels >= tuning::kPsTileMinChannels;
+  linear_backward<T>(p, op, sizeof(T) == 2 && tiles, queue);
 }
 
 }  // namespace
