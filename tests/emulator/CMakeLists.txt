@@ -28,13 +28,10 @@ target_link_libraries(emulated_core PRIVATE ${CMAKE_DL_LIBS})
 if(SANITIZE)
   # Checking the scheduler itself would take much of the tests' time.
   set_source_files_properties(${emulator} PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all;-DROIOPS_ASAN")
-else()
-  # The race detector takes ThreadSanitizer's calls, which cannot be combined with ASan's.
-  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-    set(calls --param=tsan-distinguish-volatile=1 --param=tsan-instrument-func-entry-exit=0)
-  else()
-    set(calls -mllvm=-tsan-distinguish-volatile -fno-sanitize-thread-func-entry-exit)
-  endif()
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # The race detector takes ThreadSanitizer's calls, which cannot be combined with ASan's. Clang's would not do,
+  # since it leaves the copies of structs to that library's memcpy.
+  set(calls --param=tsan-distinguish-volatile=1 --param=tsan-instrument-func-entry-exit=0)
   set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "-g1;-fsanitize=thread;${calls}")
   set_source_files_properties(${emulator} PROPERTIES COMPILE_OPTIONS "-O2;-DROIOPS_INSTRUMENTED")
 endif()

@@ -36,6 +36,7 @@ def controls() -> ctypes.CDLL:
     library = ctypes.CDLL(core().__file__)
     library.emulator_last_stream.restype = ctypes.c_void_p
     library.run_planted_fault.restype = ctypes.c_char_p
+    library.emulator_can_detect_races.restype = ctypes.c_bool
     return library
 
 
@@ -43,7 +44,7 @@ def controls() -> ctypes.CDLL:
 def emulated(order: str = "forward", device: str = "tiny", races: bool = True) -> Iterator[None]:
     """Within this, CPU tensors take the CUDA path, with threads and blocks run in `order`.
 
-    With `races`, a race or a read of unwritten shared memory fails the launch, except in the sanitized build.
+    With `races`, a race or a read of unwritten shared memory fails the launch, if the build has the detector.
     """
     controls().emulator_set_order(ORDERS.index(order), next(_seeds))
     controls().emulator_set_device(*DEVICES[device])

@@ -126,6 +126,8 @@ class Mutation:
 def main(families: list[str]) -> int:
     if not all((KERNELS / family).is_dir() for family in families):
         sys.exit(__doc__)
+    if not emulator.controls().emulator_can_detect_races():
+        sys.exit("the race detector needs GCC, and a build without the sanitizers")
     torch.set_num_threads(1)  # a fork loses OpenMP's threads
     chosen = {site: call for site, call in sites().items() if not families or site.split("/")[0] in families}
     folders = [str(ROOT / "tests" / "ops" / family) for family in families or [""]]

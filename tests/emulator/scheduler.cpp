@@ -2,8 +2,9 @@
 // collective, and each warp runs as far ahead of the others as the barriers let it.
 //
 // In random order several blocks are resident. A thread then also pauses before each volatile access and
-// integer atomic, and the blocks take turns at random, there and at barriers. Under ASan the scheduler is not
-// told of volatile reads, so it could not leave a thread that polls, and blocks run one after another.
+// integer atomic, and the blocks take turns at random, there and at barriers. Only the instrumented build
+// tells the scheduler of volatile reads. Any other could not leave a thread that polls, so its blocks run one
+// after another.
 #include <cuda_runtime.h>
 #include <string.h>
 
@@ -366,6 +367,7 @@ void emulator_set_device(int multiprocessors, int l2_bytes) {
   emulator::multiprocessors = multiprocessors, emulator::l2_bytes = l2_bytes;
 }
 
+bool emulator_can_detect_races() { return emulator::kInstrumented; }
 void emulator_detect_races(bool on) { emulator::detects_races = on; }
 void emulator_fail_next_launch(int error) { emulator::next_error = static_cast<cudaError_t>(error); }
 void* emulator_last_stream() { return emulator::last_stream; }

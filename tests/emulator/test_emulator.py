@@ -35,6 +35,7 @@ FAULTS = [
     "returned struct",
 ]
 PLANTED = Path(__file__).with_name("planted_faults.cu").read_text().splitlines()
+needs_detector = pytest.mark.usefixtures("race_detector")
 on_emulator = pytest.mark.parametrize("backend", ["emulated-random"], indirect=True)
 
 
@@ -61,6 +62,7 @@ def reported_lines(error):
     return [PLANTED[int(line) - 1] for line in re.findall(r" at .*?planted_faults.cu:(\d+)", error)]
 
 
+@needs_detector
 def test_blocks_that_signal_each_other_soundly_pass():
     for _ in range(50):
         assert run("none", "random", blocks=True) == ([100] * 64, "")
@@ -74,6 +76,7 @@ def test_blocks_that_signal_each_other_soundly_pass():
         ("vote for barrier", ["values.at[slot] =", "out[threadIdx.x] = values"]),
     ],
 )
+@needs_detector
 def test_a_race_is_reported_in_the_order_that_hides_it(fault, accesses):
     error = run(fault, "forward")[1]
     assert "race in shared memory" in error
@@ -93,6 +96,7 @@ def test_a_race_is_reported_in_the_order_that_hides_it(fault, accesses):
         ("returned struct", ["filled_with(threadIdx.x)"]),
     ],
 )
+@needs_detector
 def test_a_race_in_global_memory_is_reported_with_both_lines(fault, accesses):
     for _ in range(3):
         error = run(fault, "random", blocks=True)[1]
@@ -101,6 +105,7 @@ def test_a_race_in_global_memory_is_reported_with_both_lines(fault, accesses):
         assert any(accesses[0] in a and accesses[-1] in b for a, b in [(first, second), (second, first)])
 
 
+@needs_detector
 def test_a_read_of_unwritten_shared_memory_is_reported():
     error = run("unwritten", "forward")[1]
     assert "read of unwritten shared memory" in error
@@ -108,6 +113,7 @@ def test_a_read_of_unwritten_shared_memory_is_reported():
 
 
 @pytest.mark.parametrize(("fault", "order"), [("no signal", "random"), ("none", "forward")])
+@needs_detector
 def test_a_wait_for_a_signal_that_never_comes_or_a_block_that_cannot_start_is_a_deadlock(fault, order):
     error = run(fault, order, blocks=True)[1]
     assert "deadlock" in error

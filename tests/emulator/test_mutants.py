@@ -42,7 +42,7 @@ MUTANTS = {
 
 
 @pytest.mark.parametrize("name", MUTANTS)
-def test_a_mutant_races(name):
+def test_a_mutant_races(race_detector, name):
     call, *place = MUTANTS[name]
     site = site_of(*place)
     assert site in mutants.sites()
