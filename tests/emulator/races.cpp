@@ -75,7 +75,7 @@ struct ThreadClocks {
 };
 
 struct Block {
-  uint32_t start_time, barrier_time, warp_times[kMaxThreads / kWarp];
+  uint32_t start_time, barrier_time, fence_time, warp_times[kMaxThreads / kWarp];
   Clock acquired;
   std::map<unsigned, ThreadClocks> threads;  // only those that have a clock
   uintptr_t shared;
@@ -125,6 +125,7 @@ inline bool is_ordered(const Access& earlier, uint32_t since) {
     if (earlier.time < block->barrier_time || earlier.thread == threadIdx.x) return true;
     const unsigned warp = threadIdx.x / kWarp;
     if (earlier.thread / kWarp == warp && earlier.time < block->warp_times[warp]) return true;
+    if (earlier.time >= block->fence_time) return false;  // so no clock covers it
   }
   return !block->threads.empty() && is_acquired(earlier);
 }
@@ -259,12 +260,13 @@ void warp_barrier(unsigned warp) {
 }
 
 void fence() {
+  block->fence_time = ++now;
   ThreadClocks& own = block->threads[threadIdx.x];
   join(own.acquired, std::exchange(own.seen, nullptr));
   own.released = std::make_shared<const Times>(
       Times{{block_key(blockIdx.x), block->barrier_time},
             {warp_key(blockIdx.x, threadIdx.x), block->warp_times[threadIdx.x / kWarp]},
-            {thread_key(blockIdx.x, threadIdx.x), ++now}});
+            {thread_key(blockIdx.x, threadIdx.x), block->fence_time}});
   join(own.released, own.acquired);
   join(own.released, block->acquired);
 }
