@@ -51,8 +51,8 @@ def _is_sanitized(item):
 def _is_chosen(item, options):
     if options.backends and not backends.of_case(item).startswith(tuple(options.backends.split(","))):
         return False
-    if options.sanitizers == "except" and item.path.name.startswith("test_cuda"):
-        return backends.of_case(item) != "cpu-wide"  # the sanitized build does not see these kernels' races
+    if options.sanitizers == "except" and rotation.runs_again_for_races(item):
+        return True
     return not options.sanitizers or _is_sanitized(item) == (options.sanitizers == "only")
 
 

@@ -2,13 +2,14 @@
 
 Each case still runs on one CPU instruction set and on one of the emulated back ends, and each test on
 all of its back ends. The sanitizers still see each value of each parameter, but not every combination. The
-tests that are about the CUDA kernels alone stay whole.
+tests that are about the CUDA kernels alone stay whole under the sanitizers, and their second run, for races,
+sees each value of each parameter.
 """
 
 import zlib
 from collections import defaultdict
 
-from tests import backends
+from tests import backends, emulator
 
 SANITIZED = ("cpu-wide", "emulated-random")
 
@@ -16,6 +17,11 @@ SANITIZED = ("cpu-wide", "emulated-random")
 def _rotates(item):
     is_op_test = item.nodeid.startswith("tests/ops/") and not item.path.name.startswith("test_cuda")
     return is_op_test and backends.of_case(item).startswith(("cpu", "emulated"))
+
+
+def runs_again_for_races(item):
+    """The sanitized build has no race detector."""
+    return item.path.name.startswith("test_cuda") and backends.of_case(item) == "emulated-random"
 
 
 def _values(item):
@@ -32,7 +38,7 @@ def left_out(items):
     for item in filter(_rotates, items):
         backend = backends.of_case(item)
         cases[backend.partition("-")[0], item.nodeid.replace(backend, "")].append(item)
-    covered, others = set(), []
+    covered, others = set(), [] if emulator.SANITIZED else list(filter(runs_again_for_races, items))
     for (kind, case), variants in cases.items():
         quick = [item for item in variants if backends.of_case(item) not in SANITIZED]
         # The sanitized process collects no other instruction set, but the plain one does.
