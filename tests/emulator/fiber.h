@@ -24,7 +24,7 @@ class Fiber {
     getcontext(entry_.get());
     entry_->uc_stack.ss_sp = stack, entry_->uc_stack.ss_size = bytes;
 #ifdef ROIOPS_ASAN
-    ASAN_UNPOISON_MEMORY_REGION(stack, bytes);
+    __asan_unpoison_memory_region(stack, bytes);  // the macro is empty in this uninstrumented file
 #endif
     makecontext(entry_.get(), body, 0);
   }
