@@ -44,12 +44,13 @@ def test_no_kernel_uses_the_stack_or_spills(kernels):
 
 @needs_cuda
 def test_kernel_names_hold_op_and_direction(kernels):
-    """A kernel that the ops of a family share is named after the family."""
+    """A kernel that the ops of a family share is named after the family. A transpose serves both passes."""
     families = [
         folder.name for folder in (Path(roiops.__file__).parent / "_ops").iterdir() if folder.is_dir()
     ]
     ops = "|".join([*families, *roiops.__all__, *dir(native.core)])
-    assert [name for name, *_ in kernels if not re.search(rf"\d({ops})_(forward|backward)", name)] == []
+    pattern = rf"\d({ops})_(forward|backward|transpose)"
+    assert [name for name, *_ in kernels if not re.search(pattern, name)] == []
 
 
 @needs_cuda

@@ -11,8 +11,8 @@ template <class W>
 using ScalarFocal = Focal<W, std::conditional_t<sizeof(W) == 8, uint64_t, uint32_t>, W>;
 
 template <class T, bool kDerivative>
-__global__ void __launch_bounds__(kThreads) focal_loss(const FocalLoss p, const ScalarFocal<Work<T>> focal,
-                                                       const Divisor classes, uint32_t count, bool aligned) {
+__device__ __forceinline__ void focal_loss(const FocalLoss& p, const ScalarFocal<Work<T>>& focal,
+                                           const Divisor& classes, uint32_t count, bool aligned) {
   using W = Work<T>;
   constexpr uint32_t kRun = 16 / sizeof(T);
   using Run = Pack<T, kRun>;
@@ -49,6 +49,20 @@ __global__ void __launch_bounds__(kThreads) focal_loss(const FocalLoss p, const 
   *reinterpret_cast<Run*>(out) = run;
 }
 
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    sigmoid_focal_loss_forward(const FocalLoss p, const ScalarFocal<Work<T>> focal, const Divisor classes,
+                               uint32_t count, bool aligned) {
+  focal_loss<T, false>(p, focal, classes, count, aligned);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    sigmoid_focal_loss_backward(const FocalLoss p, const ScalarFocal<Work<T>> focal, const Divisor classes,
+                                uint32_t count, bool aligned) {
+  focal_loss<T, true>(p, focal, classes, count, aligned);
+}
+
 }  // namespace
 
 void sigmoid_focal_loss(const FocalLoss& p, Stream stream) {
@@ -62,7 +76,7 @@ void sigmoid_focal_loss(const FocalLoss& p, Stream stream) {
       part.logits = static_cast<const T*>(p.logits) + row * p.classes, part.labels += row;
       part.out = static_cast<T*>(p.out) + row * p.classes;
       const int64_t count = lesser(most, p.rows - row) * p.classes;
-      launch(p.derivative ? focal_loss<T, true> : focal_loss<T, false>,
+      launch(p.derivative ? sigmoid_focal_loss_backward<T> : sigmoid_focal_loss_forward<T>,
              ceil_div<int64_t>(count * sizeof(T), 16 * kThreads), kThreads, stream, part,
              ScalarFocal<Work<T>>::of(p.gamma, p.alpha), Divisor::of(p.classes), uint32_t(count), aligned);
     }
