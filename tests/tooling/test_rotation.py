@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from tests import rotation
 
 CPU = ["cpu-baseline", "cpu-avx2", "cpu-wide"]
-EMULATED = ["emulated-forward", "emulated-reverse", "emulated-random"]
+EMULATED = ["emulated-h100", "emulated-reverse", "emulated-random"]
 CASES = set(product(range(6), "abcde"))
 
 
@@ -35,6 +35,17 @@ def test_each_case_runs_on_each_kind_and_each_value_under_the_sanitizers():
         assert values == {value for case in CASES for value in case}
 
 
-def test_a_gpu_an_only_thread_order_and_the_cuda_tests_stay_whole():
+def test_a_gpu_and_an_only_thread_order_stay_whole():
     assert len(kept(["cuda", "cuda-blocks", "emulated-random"])) == 3 * len(CASES)
+
+
+def test_the_cuda_tests_stay_whole_under_the_sanitizers(monkeypatch):
+    monkeypatch.setattr(rotation.emulator, "SANITIZED", True)
     assert len(kept(EMULATED, "tests/ops/test_cuda_op.py")) == 3 * len(CASES)
+
+
+def test_their_second_run_for_races_sees_each_value():
+    runs = kept(EMULATED, "tests/ops/test_cuda_op.py")
+    again = [case for backend, *case in runs if backend == "emulated-random"]
+    assert len(again) < len(CASES) and len(runs) - len(again) == 2 * len(CASES)
+    assert {value for case in again for value in case} == {value for case in CASES for value in case}
