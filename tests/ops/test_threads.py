@@ -63,29 +63,30 @@ torch.set_num_threads(2)
 torch.ones(1_000_000).exp()
 calls = torch.load(sys.argv[1] + "/calls")
 
+def run(file):
+    import roiops
+    assert torch.get_num_threads() == 2
+    results = {}
+    for name, (arguments, grad) in calls.items():
+        print(file, name, flush=True)
+        out = getattr(roiops, name)(*arguments)
+        results[name] = out if grad is None else (out, *torch.autograd.grad(out, arguments[0], grad))
+    torch.save(results, sys.argv[1] + "/" + file)
+
 def run_in_child(file):
     if os.fork() == 0:
         signal.alarm(30)
-        import roiops
-        assert torch.get_num_threads() == 2
-        results = {}
-        for name, (arguments, grad) in calls.items():
-            print(file, name, flush=True)
-            out = getattr(roiops, name)(*arguments)
-            results[name] = out if grad is None else (out, *torch.autograd.grad(out, arguments[0], grad))
-        torch.save(results, sys.argv[1] + "/" + file)
+        run(file)
         os._exit(0)
     assert os.wait()[1] == 0
 
 run_in_child("imported_in_child")
-import roiops
-roiops.batched_nms(*calls["batched_nms"][0])
+run("parent")
 run_in_child("imported_in_parent")
 """
 
 
-@on("cpu", fixture="device_backend")
-def test_ops_return_in_a_child_forked_after_threads_ran(device_backend, tmp_path):
+def test_ops_return_in_a_child_forked_after_threads_ran(tmp_path):
     shape = (2, 70, 24, 26)
     pooling = (normal(*shape).requires_grad_(), random_rois(60, shape), 7, 1.0), normal(60, 70, 7, 7)
     calls = {
@@ -101,9 +102,7 @@ def test_ops_return_in_a_child_forked_after_threads_ran(device_backend, tmp_path
     torch.save(calls, tmp_path / "calls")
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", FORKING, tmp_path], cwd=root, check=True, timeout=120)
-    expected = {}
-    for name, (arguments, grad) in calls.items():
-        out = getattr(roiops, name)(*arguments)
-        expected[name] = out if grad is None else (out, *torch.autograd.grad(out, arguments[0], grad))
+    expected = torch.load(tmp_path / "parent")
+    assert expected.keys() == calls.keys()
     for file in ("imported_in_child", "imported_in_parent"):
         assert_same(torch.load(tmp_path / file), expected)
