@@ -1,6 +1,6 @@
 """The compiled core, and the dtypes, layouts and devices that it takes."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch  # before the core, so that both use torch's OpenMP pool
 from torch import Tensor, float32, float64
@@ -35,7 +35,9 @@ def uses_cuda(tensor: Tensor) -> bool:
 
 
 def device_guard(tensor: Tensor) -> AbstractContextManager[object]:
-    """Surrounds the kernels for a tensor that is not on the CPU. Raises if there are none."""
+    """Surrounds the kernels for this tensor's device. Raises if there are none."""
+    if tensor.is_cpu:
+        return nullcontext()
     if not tensor.is_cuda:
         raise ValueError(f"roiops needs tensors on the CPU or on CUDA, got one on {tensor.device}")
     if not has_cuda():

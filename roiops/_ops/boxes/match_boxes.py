@@ -1,7 +1,5 @@
 """Labelling anchors or RoIs by the ground-truth boxes."""
 
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor
 
@@ -63,7 +61,7 @@ def match_with_overlaps(
     checks.check_storage(truth)
     checks.check_boxes("boxes", boxes)
     overlaps = boxes.new_zeros(boxes.shape[0], dtype=work_dtype(boxes, truth))
-    with native.device_guard(boxes) if native.uses_cuda(boxes) else nullcontext():
+    with native.device_guard(boxes):
         return _match_boxes(boxes, truth, low, high, keep_best, overlaps), overlaps
 
 

@@ -1,7 +1,5 @@
 """The sigmoid focal loss. The backward function writes each loss's derivative, which mmcv then scales."""
 
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor
 
@@ -52,7 +50,7 @@ def _fill(
             weight, input.dtype if weight.dtype is input.dtype else native.work_dtype(input)
         )
     found = out if out.dtype is input.dtype and out.is_contiguous() else input.new_empty(input.shape)
-    with native.device_guard(input) if native.uses_cuda(input) else nullcontext():
+    with native.device_guard(input):
         native.core.sigmoid_focal_loss(
             logits=input.resolve_neg().contiguous(),
             labels=native.dense(target, torch.int64),
