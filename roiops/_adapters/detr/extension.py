@@ -9,7 +9,9 @@ from roiops._adapters import serving
 from roiops._ops.deformable.ms_deform_attn import backward_op, forward_op, ms_deform_attn_in_torch
 
 
-def forward(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+def forward(
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, _step: int
+) -> Tensor:
     rest = shapes, starts, (), None, False
     if serving.is_recording():  # the ONNX exporter takes the ops that it finds inside an autograd function
         return ms_deform_attn_in_torch(value, locations, weights, *rest)
@@ -17,28 +19,22 @@ def forward(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, we
 
 
 def backward(
-    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, grad: Tensor
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    grad: Tensor,
+    _step: int,
 ) -> list[Tensor]:
     """The gradients of value, locations and weights."""
     inputs = value.detach(), locations.detach(), weights.detach()
     return backward_op(grad.detach(), [True, True, True], *inputs, shapes, starts, [], None, False)
 
 
-def _forward(
-    value: Tensor, shapes: Tensor, starts: Tensor, at: Tensor, weights: Tensor, _step: int
-) -> Tensor:
-    return forward(value, shapes, starts, at, weights)
-
-
-def _backward(
-    value: Tensor, shapes: Tensor, starts: Tensor, at: Tensor, weights: Tensor, grad: Tensor, _step: int
-) -> list[Tensor]:
-    return backward(value, shapes, starts, at, weights, grad)
-
-
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "ms_deform_attn_forward": _forward,
-    "ms_deform_attn_backward": _backward,
+    "ms_deform_attn_forward": forward,
+    "ms_deform_attn_backward": backward,
 }
 
 
