@@ -8,7 +8,7 @@ from pathlib import Path
 
 from detector.cli.notes import say
 from detector.data.images import SUFFIXES, is_drawing
-from detector.data.walk import walk, with_suffix
+from detector.data.images.walk import walk, with_suffix
 from detector.devices import pick_device
 from detector.errors import DetectorError
 from detector.model.file import load_model

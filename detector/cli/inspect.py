@@ -9,7 +9,7 @@ from typing import Any
 
 from detector.cli.notes import say
 from detector.data import Dataset, Sample, open_splits
-from detector.data.samples import Reading, read_samples
+from detector.data.labels.samples import Reading, read_samples
 from detector.data.splits import ALL, Splits
 from detector.data.types import Source
 from detector.errors import DetectorError

@@ -9,7 +9,7 @@ import torch
 from detector.atomic import write_atomically
 from detector.data import Dataset, Sample
 from detector.data.images import drawing_bytes, is_drawing
-from detector.data.samples import Reading
+from detector.data.labels.samples import Reading
 from detector.model.config import ModelConfig
 from detector.predict.draw import draw_detections
 from detector.training.sizing import fit_scale, model_view

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from detector.data.fingerprints import file_fingerprint, unseen
-from detector.data.formats import open_source
-from detector.data.samples import read_samples
+from detector.data.labels.formats import open_source
+from detector.data.labels.samples import read_samples
 from detector.data.splits import Splits
 from detector.data.types import Dataset, Entry, Sample, Source
 from detector.errors import DetectorError

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Set
 from pathlib import Path
 
-from detector.data.pairing import key
+from detector.data.labels.pairing import key
 from detector.data.types import Sample
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from detector.data import open_splits
 from detector.data.fingerprints import file_fingerprint, fingerprints
-from detector.data.samples import read_samples
+from detector.data.labels.samples import read_samples
 from detector.data.types import Dataset, Sample
 from detector.errors import DetectorError
 from detector.text import counted

@@ -12,7 +12,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from detector.data import Dataset
-from detector.data.proposals import search_ahead
 from detector.errors import DetectorError
 from detector.evaluate.coco import FIGURES, MAX_DETECTIONS, NOT_INSTALLED, CocoTally, coco_installed
 from detector.evaluate.confusion import Confusion, Mistakes
@@ -20,6 +19,7 @@ from detector.evaluate.thresholds import Point, Sweep
 from detector.evaluate.voc import Curve, Tally
 from detector.model.rcnn import RCNN
 from detector.predict.inference import Scale, detect
+from detector.proposals import search_ahead
 from detector.text import table
 
 Detect = Callable[[Path], Mapping[str, Tensor]]

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from detector.data.proposals import searched
 from detector.model.config import MIN_SHOWN_SCORE
 from detector.model.rcnn import RCNN, Detections, FasterRCNN
 from detector.model.transforms import batch_boxes, resize_boxes, size_of
+from detector.proposals import searched
 from roiops import batched_nms, box_iou
 
 CHUNK = 1000  # further proposals that the head takes at once

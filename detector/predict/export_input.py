@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detector.data.intensity import NOISE_SPAN
+from detector.data.images.intensity import NOISE_SPAN
 from detector.model.config import ModelConfig
 
 

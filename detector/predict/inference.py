@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from detector.data.images import ImageSource, as_pixels
-from detector.data.intensity import to_8_bits
+from detector.data.images.intensity import to_8_bits
 from detector.model.config import MIN_SHOWN_SCORE
 from detector.model.rcnn import RCNN, Detections
 from detector.model.transforms import input_scale

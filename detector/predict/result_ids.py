@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
-from detector.data.formats.coco_file import CocoFile
-from detector.data.pairing import best_matches, key
+from detector.data.labels.formats.coco_file import CocoFile
+from detector.data.labels.pairing import best_matches, key
 from detector.errors import DetectorError
 from detector.model.config import ModelConfig
 from detector.predict.folder import Result

@@ -10,8 +10,7 @@ from tqdm import tqdm
 
 from detector.atomic import remove_partial_files, write_atomically
 from detector.data.images import SUFFIXES, drawing_bytes, pages, read_pixels
-from detector.data.intensity import to_8_bits
-from detector.data.proposals import search_ahead
+from detector.data.images.intensity import to_8_bits
 from detector.errors import DetectorError
 from detector.model.config import MIN_SHOWN_SCORE
 from detector.model.rcnn import RCNN, Detections
@@ -21,6 +20,7 @@ from detector.predict.draw import draw_detections
 from detector.predict.folder import LOCK_NAME, Record, Result, ResultsFolder
 from detector.predict.inference import Scale, examine
 from detector.predict.result_ids import give_ids
+from detector.proposals import search_ahead
 from detector.text import fold
 
 

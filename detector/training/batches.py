@@ -11,9 +11,9 @@ from torch import Tensor
 
 from detector.data import Dataset, Sample
 from detector.data.images import read_image
-from detector.data.proposals import searched
 from detector.model.config import ModelConfig
 from detector.model.targets import Target
+from detector.proposals import searched
 from detector.training.augment import jitter_colour, pick_window, training_crop
 from detector.training.config import TrainConfig
 from detector.training.sizing import training_scale

@@ -7,7 +7,7 @@ from PIL import Image
 
 from detector.data import Dataset, Sample
 from detector.data.images import read_pixels
-from detector.data.intensity import Range, sampled, value_range
+from detector.data.images.intensity import Range, sampled, value_range
 from detector.errors import DetectorError
 from detector.model.inputs import InputConfig
 

@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 from detector.data import Dataset
 from detector.data.fingerprints import fingerprints, unseen
-from detector.data.proposals import search_ahead
 from detector.errors import DetectorError
 from detector.model.rcnn import RCNN
+from detector.proposals import search_ahead
 from detector.text import counted
 from detector.training.batches import Batch, Batches, sampling_seed
 from detector.training.config import TrainConfig

@@ -14,7 +14,7 @@ from PIL import Image
 
 from detector import FastRCNN, detect, load_model, save_model
 from detector.cli import main
-from detector.data.intensity import to_8_bits
+from detector.data.images.intensity import to_8_bits
 from detector.model.compress import compress
 from detector.model.inputs import InputConfig
 from detector.predict.export_input import Preprocessing

@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 
 from detector.data import Dataset, Sample
 from detector.data.images import SUFFIXES, as_pixels, drawing_bytes, pages, read_image, read_pixels
-from detector.data.intensity import IntensityWarning, to_8_bits
-from detector.data.walk import walk
+from detector.data.images.intensity import IntensityWarning, to_8_bits
+from detector.data.images.walk import walk
 from detector.errors import DetectorError
 from detector.model.inputs import InputConfig
 from detector.training.recipe import make_recipe

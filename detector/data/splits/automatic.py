@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from detector.data.images import read_image
-from detector.data.lookalikes import Vector, alike_groups, layout, look
-from detector.data.pairing import key
-from detector.data.samples import each_entry
+from detector.data.labels.pairing import key
+from detector.data.labels.samples import each_entry
+from detector.data.splits.near_duplicates import Vector, layout, look, near_duplicate_groups
 from detector.data.types import Entry, Labels
 from detector.errors import DetectorError
 
@@ -21,7 +21,7 @@ HELD_OUT_SHARE = 0.2
 ONE_SCENE = 2 / 3  # a group with more of the images is a fixed camera's background, and says nothing
 
 
-class MadeSplit(NamedTuple):
+class AutomaticSplit(NamedTuple):
     """The places of the held-out entries."""
 
     held: set[int]
@@ -29,22 +29,24 @@ class MadeSplit(NamedTuple):
     torn: bool  # whether near-identical images had to be parted
 
 
-def make_split(entries: Sequence[Entry]) -> MadeSplit:
-    """Hold out about a fifth, by name, keeping look-alikes together and most of each class in training."""
-    looks, layouts, classes = zip(*each_entry(_survey, entries, "splitting"), strict=True)
+def split_automatically(entries: Sequence[Entry]) -> AutomaticSplit:
+    """Hold out about a fifth, by name. Near-duplicates stay together, and most of each class in training."""
+    looks, layouts, classes = zip(*each_entry(_describe, entries, "splitting"), strict=True)
     paths = [entry.path for entry in entries]
-    groups = alike_groups(paths, np.stack(looks))
+    groups = near_duplicate_groups(paths, np.stack(looks))
     largest = groups == np.bincount(groups).argmax()
     if largest.mean() > ONE_SCENE:  # there, only images whose objects have hardly moved are alike
-        groups[largest] = len(paths) + alike_groups(paths, np.stack(looks), np.stack(layouts))[largest]
+        groups[largest] = (
+            len(paths) + near_duplicate_groups(paths, np.stack(looks), np.stack(layouts))[largest]
+        )
     grouped = int((np.bincount(groups)[groups] > 1).sum())
     if torn := len(entries) > 1 and len(set(groups)) == 1:
         groups, grouped = np.arange(len(paths)), 0
     held = _choose([key(path) for path in paths], groups, classes)
-    return MadeSplit(held, grouped, torn and bool(held))
+    return AutomaticSplit(held, grouped, torn and bool(held))
 
 
-def _survey(entry: Entry) -> tuple[Vector, Vector, set[str]]:
+def _describe(entry: Entry) -> tuple[Vector, Vector, set[str]]:
     try:
         labels, image = entry.read(), read_image(entry.path)
     except DetectorError:  # reported when its split is read

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from detector.data.intensity import Intensity, Pixels, to_8_bits
-from detector.data.tiff import is_tiff, read_deep_page, tiff_pages
+from detector.data.images.intensity import Intensity, Pixels, to_8_bits
+from detector.data.images.tiff import is_tiff, read_deep_page, tiff_pages
 from detector.errors import DetectorError
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from collections.abc import Set
 from pathlib import Path
 
-from detector.data.pairing import key, place
+from detector.data.labels.pairing import key, place
 from detector.data.types import Entry, Source
 from detector.text import counted
 

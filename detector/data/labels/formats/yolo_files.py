@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from detector.data.reading import MAX_LABEL_BYTES, MAX_YAML_BYTES, head, number, read_lines, read_text
+from detector.data.labels.reading import MAX_LABEL_BYTES, MAX_YAML_BYTES, head, number, read_lines, read_text
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
 from detector.text import clean

@@ -6,18 +6,18 @@ from pathlib import Path
 from PIL import Image
 from torch import Tensor
 
-from detector.data.intensity import Intensity
+from detector.data.images.intensity import Intensity
 
 
 def search_ahead(paths: Sequence[Path], fitted: Intensity | None = None) -> None:
     """Fill the cache for these images, in parallel."""
-    from detector.data import selective_search
+    from detector.proposals import selective_search
 
     selective_search.search_all(paths, fitted)
 
 
 def searched(image: Path | Image.Image, count: int | None = None) -> Tensor:
     """The image's best `count` boxes, or all."""
-    from detector.data import selective_search
+    from detector.proposals import selective_search
 
     return selective_search.search(image)[:count]

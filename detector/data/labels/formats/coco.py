@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from detector.data.formats.coco_file import CocoFile, NotCocoError
-from detector.data.formats.listings import Listed, Listing, read_listings, split_names
-from detector.data.names import split_named
-from detector.data.pairing import ImageIndex
-from detector.data.reading import head
+from detector.data.labels.formats.coco_file import CocoFile, NotCocoError
+from detector.data.labels.formats.listings import Listed, Listing, read_listings, split_names
+from detector.data.labels.pairing import ImageIndex
+from detector.data.labels.reading import head
+from detector.data.labels.split_names import split_named
 from detector.data.types import Source
 from detector.errors import DetectorError
 

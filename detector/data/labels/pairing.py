@@ -6,8 +6,8 @@ from itertools import takewhile
 from pathlib import Path, PurePath
 from typing import TypeVar
 
-from detector.data.names import split_of_folder
-from detector.data.reading import stem
+from detector.data.labels.reading import stem
+from detector.data.labels.split_names import split_of_folder
 from detector.text import fold
 
 P = TypeVar("P", bound=PurePath)

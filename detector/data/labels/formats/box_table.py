@@ -9,9 +9,8 @@ from functools import partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from detector.data.formats.listings import Listed, Listing
-from detector.data.names import split_named
-from detector.data.reading import (
+from detector.data.labels.formats.listings import Listed, Listing
+from detector.data.labels.reading import (
     GROUPED,
     MAX_LIST_BYTES,
     coordinate,
@@ -21,6 +20,7 @@ from detector.data.reading import (
     read_text,
     written_path,
 )
+from detector.data.labels.split_names import split_named
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
 from detector.text import clean

@@ -36,7 +36,7 @@ def layout(labels: Labels, size: tuple[int, int]) -> Vector:
     return _unit(np.append(density - density.mean(), not len(boxes)))
 
 
-def alike_groups(paths: Sequence[Path], *traits: Vector) -> NDArray[np.int64]:
+def near_duplicate_groups(paths: Sequence[Path], *traits: Vector) -> NDArray[np.int64]:
     """A group number for each image. Two are linked if they are alike in every trait, each `[N, D]`."""
     groups = np.arange(len(paths))
 

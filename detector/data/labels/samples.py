@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from detector.data.images import read_size
-from detector.data.placing import Opened, Placer
+from detector.data.labels.placing import Opened, Placer
 from detector.data.types import Entry, Label, Sample
 from detector.errors import DetectorError
 from detector.text import counted

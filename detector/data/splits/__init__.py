@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from detector.data.made_split import make_split
-from detector.data.names import STANDARD, split_named
+from detector.data.labels.split_names import STANDARD, split_named
+from detector.data.splits.automatic import split_automatically
 from detector.data.types import Entry, Source, distinct
 from detector.errors import DetectorError
 from detector.text import counted
@@ -87,7 +87,7 @@ class Splits:
         ]
 
     def _divide(self, entries: Sequence[Entry], held_out: str, reason: str) -> None:
-        made, self.divided = make_split(entries), entries
+        made, self.divided = split_automatically(entries), entries
         self.given["train"] = [entry for i, entry in enumerate(entries) if i not in made.held]
         if made.held:
             self.given[held_out] = [entries[i] for i in sorted(made.held)]

@@ -4,9 +4,9 @@ import math
 import re
 from pathlib import Path
 
-from detector.data.formats.per_image import PerImage
-from detector.data.reading import Record, flag, head, number, read_json, records
-from detector.data.shapes import Point, around_ellipse, around_points, read_points, unboxed
+from detector.data.labels.formats.per_image import PerImage
+from detector.data.labels.reading import Record, flag, head, number, read_json, records
+from detector.data.labels.shapes import Point, around_ellipse, around_points, read_points, unboxed
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
 from detector.text import clean, fold

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from detector.data.names import split_mentioned, split_of_folder
-from detector.data.pairing import ImageIndex
-from detector.data.reading import written_path
+from detector.data.labels.pairing import ImageIndex
+from detector.data.labels.reading import written_path
+from detector.data.labels.split_names import split_mentioned, split_of_folder
 from detector.data.types import Entry, Labels, Source
 from detector.errors import DetectorError
 

@@ -7,10 +7,18 @@ from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from detector.data.formats.listings import Listed, Listing
-from detector.data.names import split_named
-from detector.data.reading import MAX_LIST_BYTES, coordinate, flag, head, number, read_xml, written_path
-from detector.data.shapes import around_ellipse, around_points, read_points, unboxed
+from detector.data.labels.formats.listings import Listed, Listing
+from detector.data.labels.reading import (
+    MAX_LIST_BYTES,
+    coordinate,
+    flag,
+    head,
+    number,
+    read_xml,
+    written_path,
+)
+from detector.data.labels.shapes import around_ellipse, around_points, read_points, unboxed
+from detector.data.labels.split_names import split_named
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
 from detector.text import clean

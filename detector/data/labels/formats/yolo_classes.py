@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from detector.data.formats.yolo_files import YAML, has_rows, listed_names
+from detector.data.labels.formats.yolo_files import YAML, has_rows, listed_names
 from detector.errors import DetectorError
 
 CONFIG_NAMES = ("data", "dataset")

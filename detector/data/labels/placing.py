@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.data.shapes import around_turned
+from detector.data.labels.shapes import around_turned
 from detector.data.types import Labels
 from detector.text import counted
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from detector.data.formats.listings import Listed, Listing
 from detector.data.images import SUFFIXES
-from detector.data.reading import Record, coordinate, head, number, read_json, records, written_path
-from detector.data.shapes import around_ellipse, around_points, around_turned, read_points, unboxed
+from detector.data.labels.formats.listings import Listed, Listing
+from detector.data.labels.reading import Record, coordinate, head, number, read_json, records, written_path
+from detector.data.labels.shapes import around_ellipse, around_points, around_turned, read_points, unboxed
 from detector.data.types import Box, Label, Labels
 from detector.errors import DetectorError
 from detector.text import clean

@@ -7,23 +7,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from detector.data.formats.box_table import NEEDED, is_box_table, parse_box_table
-from detector.data.formats.coco import is_coco, read_coco
-from detector.data.formats.cvat import is_cvat, parse_cvat
-from detector.data.formats.label_studio import is_label_studio, parse_label_studio
-from detector.data.formats.labelme import LABELME
-from detector.data.formats.listings import read_listings
-from detector.data.formats.mixed import fill_in
-from detector.data.formats.per_image import read_per_image
-from detector.data.formats.voc import VOC
-from detector.data.formats.yolo import is_config, read_yolo, read_yolo_folder
-from detector.data.formats.yolo_classes import CONFIG_NAMES, is_class_list
-from detector.data.formats.yolo_files import YAML, has_rows
 from detector.data.images import SUFFIXES
-from detector.data.pairing import ImageIndex, place
-from detector.data.reading import head
+from detector.data.images.walk import walk, with_suffix
+from detector.data.labels.formats.box_table import NEEDED, is_box_table, parse_box_table
+from detector.data.labels.formats.coco import is_coco, read_coco
+from detector.data.labels.formats.cvat import is_cvat, parse_cvat
+from detector.data.labels.formats.label_studio import is_label_studio, parse_label_studio
+from detector.data.labels.formats.labelme import LABELME
+from detector.data.labels.formats.listings import read_listings
+from detector.data.labels.formats.mixed import fill_in
+from detector.data.labels.formats.per_image import read_per_image
+from detector.data.labels.formats.voc import VOC
+from detector.data.labels.formats.yolo import is_config, read_yolo, read_yolo_folder
+from detector.data.labels.formats.yolo_classes import CONFIG_NAMES, is_class_list
+from detector.data.labels.formats.yolo_files import YAML, has_rows
+from detector.data.labels.pairing import ImageIndex, place
+from detector.data.labels.reading import head
 from detector.data.types import Source
-from detector.data.walk import walk, with_suffix
 from detector.errors import DetectorError
 
 TABLES = (".csv", ".tsv")

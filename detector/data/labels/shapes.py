@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from detector.data.reading import coordinate
+from detector.data.labels.reading import coordinate
 from detector.data.types import Box
 from detector.errors import DetectorError
 

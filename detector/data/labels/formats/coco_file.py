@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from detector.data.reading import Record, coordinate, flag, number, read_json, records, written_path
+from detector.data.labels.reading import Record, coordinate, flag, number, read_json, records, written_path
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
 from detector.text import clean, counted

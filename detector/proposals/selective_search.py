@@ -18,7 +18,7 @@ from tqdm.contrib.concurrent import thread_map
 
 from detector.atomic import write_atomically
 from detector.data.images import as_pixels, read_image
-from detector.data.intensity import Intensity, to_8_bits
+from detector.data.images.intensity import Intensity, to_8_bits
 from detector.errors import DetectorError
 
 SIDE = 500  # images are searched at this long side, as in R-CNN, so the cost is the same for all

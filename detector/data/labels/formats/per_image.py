@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detector.data.images import SUFFIXES
-from detector.data.names import read_lists, split_of_folder
-from detector.data.pairing import ImageIndex, best_matches, key
-from detector.data.reading import written_path
+from detector.data.images.walk import with_suffix
+from detector.data.labels.pairing import ImageIndex, best_matches, key
+from detector.data.labels.reading import written_path
+from detector.data.labels.split_names import read_lists, split_of_folder
 from detector.data.types import Entry, Labels, Source
-from detector.data.walk import with_suffix
 from detector.errors import DetectorError
 from detector.text import fold
 

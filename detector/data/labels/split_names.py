@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from detector.data.reading import MAX_LIST_BYTES, read_lines
-from detector.data.walk import with_suffix
+from detector.data.images.walk import with_suffix
+from detector.data.labels.reading import MAX_LIST_BYTES, read_lines
 
 STANDARD = ("train", "trainval", "val", "test")
 _WORD = (

@@ -8,14 +8,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from detector.data.formats.yolo_classes import CONFIG_NAMES, ClassLists, is_class_list
-from detector.data.formats.yolo_files import class_names, read_labels, read_yaml
 from detector.data.images import SUFFIXES
-from detector.data.names import read_lists, split_named, split_of_folder
-from detector.data.pairing import key, place
-from detector.data.reading import MAX_LIST_BYTES, head, read_lines, written_path
+from detector.data.images.walk import walk, with_suffix
+from detector.data.labels.formats.yolo_classes import CONFIG_NAMES, ClassLists, is_class_list
+from detector.data.labels.formats.yolo_files import class_names, read_labels, read_yaml
+from detector.data.labels.pairing import key, place
+from detector.data.labels.reading import MAX_LIST_BYTES, head, read_lines, written_path
+from detector.data.labels.split_names import read_lists, split_named, split_of_folder
 from detector.data.types import Entry, Labels, Source
-from detector.data.walk import walk, with_suffix
 from detector.errors import DetectorError
 from detector.text import fold
 

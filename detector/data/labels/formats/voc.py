@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from detector.data.formats.per_image import PerImage
-from detector.data.reading import MAX_LABEL_BYTES, coordinate, flag, head, number, read_xml
+from detector.data.labels.formats.per_image import PerImage
+from detector.data.labels.reading import MAX_LABEL_BYTES, coordinate, flag, head, number, read_xml
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
 from detector.text import clean

@@ -1,0 +1,1 @@
+"""Label files: reading each format, finding the image that it means, and checking its boxes against it."""
