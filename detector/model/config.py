@@ -5,6 +5,7 @@ existed. Newer behaviour comes from a preset.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,8 @@ class ModelConfig:
     detection_nms: float = 0.4
     voting_iou: float | None = None  # from which the boxes that NMS dropped have a say in the one it kept
     max_detections: int = 100
+    thresholds: tuple[float, ...] = ()  # the score from which each class is reported, if they were fitted
+    cross_class_nms: float | None = None  # the IoU from which boxes of two classes are reported as one
     inputs: InputConfig = InputConfig()  # noqa: RUF009, it is frozen
 
     def __post_init__(self) -> None:
@@ -64,6 +67,8 @@ class ModelConfig:
             raise ValueError(f"classes must be one or more names, got {names!r}")
         if len(self.category_ids) not in (0, len(names)):
             raise ValueError(f"need no category_ids or one per class, got {self.category_ids}")
+        if len(self.thresholds) not in (0, len(names)) or not all(0 <= t <= 1 for t in self.thresholds):
+            raise ValueError(f"need no thresholds or one from 0 to 1 per class, got {self.thresholds}")
         if self.pooler not in POOLERS:
             raise ValueError(f"pooler must be one of {POOLERS}, got {self.pooler!r}")
         if 16 not in self.trunk_strides or not set(self.trunk_strides) <= {4, 8, 16, 32}:
@@ -77,6 +82,25 @@ class ModelConfig:
         # timm reads "hf-hub:..." and "local-dir:..." as places to fetch a configuration from.
         if ":" in self.trunk or "/" in self.trunk:
             raise ValueError(f"trunk must be a timm model name such as resnet18.tv_in1k, got {self.trunk!r}")
+
+    @classmethod
+    def default(cls, classes: Sequence[str], **settings: Any) -> "ModelConfig":
+        """The network that `rcnn train` starts from before it fits the scale and the anchors to the data."""
+        return cls(_names(classes), **DEFAULT_MODEL | settings)
+
+    @classmethod
+    def paper(cls, classes: Sequence[str], **settings: Any) -> "ModelConfig":
+        """The published VGG16 network."""
+        return cls(_names(classes), **PAPER_MODEL | settings)
+
+    @property
+    def min_scores(self) -> tuple[float, ...]:
+        """The score from which each class is reported."""
+        return self.thresholds or (MIN_SHOWN_SCORE,) * len(self.classes)
+
+
+def _names(classes: Sequence[str]) -> Any:
+    return classes if isinstance(classes, str) else tuple(classes)  # a lone string is refused later
 
 
 # Where `rcnn train` departs from the defaults above.

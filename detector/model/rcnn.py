@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -113,9 +114,14 @@ class RCNN(nn.Module):
         logits, deltas = self.head(self.pool(features, [self._with_context(boxes) for boxes in rois]))
         return self.head.loss(self._regions(torch.cat(rois)), logits, deltas, examples, config.iou_loss)
 
-    def detect(self, features: Tensor, sizes: Tensor, proposals: Tensor, counts: Tensor) -> PaddedDetections:
-        """Classify and refine each image's first `counts` `[B]` of `proposals` `[B, R, 4]`; keep the best."""
-        config, device = self.config, proposals.device
+    def detect(
+        self, features: Tensor, sizes: Tensor, proposals: Tensor, counts: Tensor, **limits: Any
+    ) -> PaddedDetections:
+        """Classify and refine each image's first `counts` `[B]` of `proposals` `[B, R, 4]`; keep the best.
+
+        `limits` override the config's `max_detections` and `score_threshold`.
+        """
+        config, device = replace(self.config, **limits) if limits else self.config, proposals.device
         images, rows = proposals.shape[:2]
         rois = clip_boxes(proposals.float(), sizes)
         unused = ((torch.arange(rows, device=device) >= counts[:, None]) | ~has_area(rois)).reshape(-1, 1)
@@ -256,11 +262,19 @@ class FasterRCNN(RCNN):
         return self.detect(features, sizes, *self.propose(anchors, logits, deltas, sizes))
 
     def propose(
-        self, anchors: Tensor, logits: Tensor, deltas: Tensor, sizes: Tensor
+        self,
+        anchors: Tensor,
+        logits: Tensor,
+        deltas: Tensor,
+        sizes: Tensor,
+        limits: tuple[int, int] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Padded proposals `[B, R, 4]` and their counts `[B]` from the RPN's output, with no gradient."""
+        """Padded proposals `[B, R, 4]` and their counts `[B]` from the RPN's output, with no gradient.
+
+        `limits` override the config's numbers of proposals before and after NMS.
+        """
         config = self.config
-        pre_nms, post_nms = config.train_proposals if self.training else config.test_proposals
+        pre_nms, post_nms = limits or (config.train_proposals if self.training else config.test_proposals)
         boxes, _, counts = propose(
             anchors, logits.detach(), deltas.detach(), sizes, pre_nms, post_nms, config.proposal_nms, MIN_SIDE
         )

@@ -43,8 +43,9 @@ def training_crop(
     rng: np.random.Generator,
     proposals: Tensor | None = None,
     read: Callable[[Path], Image.Image] = read_image,
+    flips: bool = True,
 ) -> tuple[Tensor, Target]:
-    """Cut a window of about `window` pixels a side from the image at `scale`, and flip it half the time.
+    """Cut a window of about `window` pixels a side from the image at `scale`, and with `flips` maybe mirror it.
 
     Those of the image's `proposals` that lie mostly in the window join the target.
     """
@@ -52,7 +53,7 @@ def training_crop(
     end = np.minimum(start + span, sample.size[::-1])
     width, height = (max(round(side * scale), 1) for side in span)
     image = read(sample.path).resize((width, height), Image.Resampling.BILINEAR, (*start, *end))
-    if flip := rng.random() < 0.5:
+    if flip := rng.random() < 0.5 and flips:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
 
     def carry(given: NDArray[Any]) -> tuple[Tensor, Tensor]:

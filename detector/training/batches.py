@@ -84,7 +84,9 @@ class Batches(torch.utils.data.Dataset[Batch]):
         model, config = self.model, self.config
         sample, scale, rng = self._draw(number)
         proposals = None if model.has_rpn else searched(self._read(sample.path), model.train_proposals[1])
-        image, target = training_crop(sample, model.classes, scale, config.window, rng, proposals, self._read)
+        image, target = training_crop(
+            sample, model.classes, scale, config.window, rng, proposals, self._read, config.flips
+        )
         return jitter_colour(image, config.colour_jitter, rng), target
 
     def _read(self, path: Path) -> Image.Image:

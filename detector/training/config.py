@@ -25,6 +25,7 @@ class TrainConfig:
     warmup: float = 0.05  # share of the steps
     max_gradient_norm: float = 5.0
     window: int = 320  # side of a training crop, which grows to hold a larger object; 0 for whole images
+    flips: bool = True  # whether half of the crops are mirrored
     scale_jitter: float = 1.25
     colour_jitter: float = 0.2
     seed: int = 0
