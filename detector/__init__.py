@@ -3,10 +3,10 @@
 Each name here is imported when it is first used, so that `rcnn --help` does not wait for torch.
 """
 
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+from detector.migrations.pickles import register_moved_names
 
 if TYPE_CHECKING:
     from detector.model.config import ModelConfig
@@ -25,15 +25,4 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-class _Moved(ModuleType):
-    """Where pickles of version 0.1 look for the classes that are now under `model/`."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(import_module(self.__name__.replace(".", ".model.")), name)
-
-
-sys.modules.update(
-    {f"{__name__}.{old}": _Moved(f"{__name__}.{old}") for old in ("config", "trunk", "rpn", "head")}
-)
+register_moved_names()

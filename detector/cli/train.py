@@ -15,8 +15,8 @@ import torch
 from detector.cli.notes import say, say_notes
 from detector.cli.validation import print_closing_score, quick_figures
 from detector.data import Dataset, read_training_data
-from detector.data.version_1 import read_as_begun
 from detector.errors import DetectorError
+from detector.migrations.runs import read_as_begun
 from detector.model.config import ModelConfig
 from detector.model.file import MODEL_NAME, load_model, save_model
 from detector.model.rcnn import RCNN, build_model

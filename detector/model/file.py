@@ -13,12 +13,13 @@ from torch import Tensor
 
 from detector.atomic import write_atomically
 from detector.errors import DetectorError
+from detector.migrations.models import was_pretrained
 from detector.model.config import ModelConfig
 from detector.model.rcnn import RCNN, build_model
 
 MODEL_NAME = "model.safetensors"
 FORMAT = "roiops-detector"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 EXTRA = "extra/"  # starts the names of tensors that are not the model's, such as a checkpoint's optimiser
 
 Config = TypeVar("Config")
@@ -60,21 +61,14 @@ def load_model(path: str | Path, device: str | torch.device = "cpu") -> RCNN:
         raise DetectorError(f"{path}: not a readable safetensors file: {error}") from error
     try:
         model = _build(parse_config(ModelConfig, header.get("config", "")), weights)
-        model.pretrained = _pretrained(header)
+        pretrained = msgspec.json.decode(header.get("pretrained", "null"), type=bool | None)
+        model.pretrained = was_pretrained(header, model.trunk) if pretrained is None else pretrained
         model.freeze_as_trained()
     except (ValueError, TypeError, RuntimeError, DetectorError) as error:
         raise DetectorError(f"{path}: damaged model file: {error}") from error
     model.trained_on = frozenset(header.get("trained_on", "").split())
     model.chosen_on = frozenset(header.get("chosen_on", "").split())
     return model.to(device).eval()
-
-
-def _pretrained(header: dict[str, str]) -> bool | None:
-    """Whether the trunk started from ImageNet weights. In version 1, only a checkpoint's settings say."""
-    if "pretrained" in header:
-        return msgspec.json.decode(header["pretrained"], type=bool | None)
-    scratch = msgspec.json.decode(header.get("settings", "{}"), type=dict).get("from_scratch")
-    return None if scratch is None else not scratch
 
 
 def _check_version(path: Path, header: dict[str, str]) -> None:

@@ -76,8 +76,6 @@ class RCNN(nn.Module):
 
     def freeze_as_trained(self) -> None:
         """Fix what training keeps fixed: a pretrained trunk's batch norm and early layers."""
-        if self.pretrained is None:
-            self.pretrained = self.trunk.looks_pretrained()
         if self.pretrained:
             self.trunk.freeze(self.config.fixed_stride)
 

@@ -15,7 +15,6 @@ from detector.errors import DetectorError
 ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False}  # how timm's transformers are told
 # The multiple that an input's sides must be, and a margin for networks whose convolutions do not pad.
 PADDINGS = ((16, 0), (32, 0), (16, 16))
-PRETRAINING_BATCHES = 50_000  # ImageNet weights have counted more batches than this, or none
 
 
 class Trunk(nn.Module):
@@ -101,11 +100,6 @@ class Trunk(nn.Module):
         for norm in self._batch_norms():
             norm.requires_grad_(False)
         self.train(training)
-
-    def looks_pretrained(self) -> bool:
-        """A guess, for files that do not say: fixed batch norm keeps the batch count that it came with."""
-        counts = [norm.num_batches_tracked for norm in self._batch_norms()]
-        return not any(count is not None and 0 < count < PRETRAINING_BATCHES for count in counts)
 
     def train(self, mode: bool = True) -> "Trunk":
         """Set the mode. A batch norm whose weights are fixed keeps its statistics too."""

@@ -9,8 +9,8 @@ from PIL import Image
 
 from detector.data import read_split, read_training_data
 from detector.data.fingerprints import fingerprints
-from detector.data.version_1 import read_as_begun
 from detector.errors import DetectorError
+from detector.migrations.runs import read_as_begun
 
 STORED = Path(__file__).parent / "version_1"
 

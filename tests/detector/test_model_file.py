@@ -35,7 +35,7 @@ def test_a_loaded_model_detects_the_same(model, path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": "3"}, "format version 3.*newer roiops"),
+        ({"format_version": "4"}, "format version 4.*newer roiops"),
         ({"format": "pt"}, "not a model written by"),
         ({"settings": {"colour": 1}}, "unknown settings: colour"),
         ({"settings": {"min_size": "big"}}, "got `str`.*min_size"),

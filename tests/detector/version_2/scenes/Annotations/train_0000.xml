@@ -1,0 +1,1 @@
+<annotation><object><name>triangle</name><bndbox><xmin>115</xmin><ymin>52</ymin><xmax>141</xmax><ymax>78</ymax></bndbox></object><object><name>cross</name><bndbox><xmin>51</xmin><ymin>53</ymin><xmax>91</xmax><ymax>91</ymax></bndbox></object><object><name>cross</name><bndbox><xmin>32</xmin><ymin>17</ymin><xmax>60</xmax><ymax>49</ymax></bndbox></object></annotation>

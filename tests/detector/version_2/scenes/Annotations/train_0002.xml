@@ -1,0 +1,1 @@
+<annotation><object><name>disc</name><bndbox><xmin>144</xmin><ymin>40</ymin><xmax>174</xmax><ymax>73</ymax></bndbox></object><object><name>triangle</name><bndbox><xmin>40</xmin><ymin>6</ymin><xmax>77</xmax><ymax>48</ymax></bndbox></object><object><name>triangle</name><bndbox><xmin>8</xmin><ymin>66</ymin><xmax>69</xmax><ymax>112</ymax></bndbox></object></annotation>

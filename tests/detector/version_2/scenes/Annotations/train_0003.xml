@@ -1,0 +1,1 @@
+<annotation><object><name>cross</name><bndbox><xmin>92</xmin><ymin>20</ymin><xmax>129</xmax><ymax>55</ymax></bndbox></object><object><name>disc</name><bndbox><xmin>14</xmin><ymin>25</ymin><xmax>40</xmax><ymax>57</ymax></bndbox></object><object><name>disc</name><bndbox><xmin>52</xmin><ymin>59</ymin><xmax>95</xmax><ymax>113</ymax></bndbox></object></annotation>
