@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from typing import Any
 
 from detector.cli.notes import say, say_notes
 from detector.cli.outputs import Output
@@ -9,11 +10,10 @@ from detector.data import Dataset, read_split
 from detector.data.fingerprints import unseen
 from detector.devices import pick_device
 from detector.errors import DetectorError
-from detector.evaluate import Evaluation, evaluate
+from detector.evaluate import Detect, Evaluation, evaluate
 from detector.evaluate.coco import NOT_INSTALLED, coco_installed
 from detector.model.file import load_model
 from detector.model.rcnn import RCNN
-from detector.predict.inference import Scale
 from detector.text import counted
 
 
@@ -27,13 +27,13 @@ def run(args: Namespace) -> None:
         say(f"the model does not record its training images, so '{dataset.split}' may not be held out")
     if choosers := len(dataset.samples) - len(unseen(dataset.samples, model.chosen_on)):
         say(
-            f"'{dataset.split}' chose the weights: training kept those that scored best on {choosers} of its "
-            "images, so its figures are a little optimistic"
+            f"{counted(choosers, 'image')} of '{dataset.split}' chose the model's weights or thresholds, "
+            "so its figures are a little optimistic"
         )
     say(f"scoring on '{dataset.split}', {counted(len(dataset.samples), 'image')}")
     if unknown := [name for name in dataset.classes if name not in model.config.classes]:
         say(f"the model was not trained on these classes, which score 0: {', '.join(unknown)}")
-    result = score(model, dataset, args.scale)
+    result = score(model, dataset, scale=args.scale)
     figures = {"split": dataset.split, "held_out": dataset.held_out, "chose_weights": choosers > 0}
     print(json.dumps(figures | result.figures(), indent=2) if args.json else result.table())
     for drawing, output in pictures.items():
@@ -44,11 +44,11 @@ def run(args: Namespace) -> None:
         say(f"wrote {output.path}")
 
 
-def score(model: RCNN, dataset: Dataset, scale: Scale = None) -> Evaluation:
+def score(model: RCNN | Detect, dataset: Dataset, **options: Any) -> Evaluation:
     """Every figure that the installed libraries can give, with a note if some are left out."""
     if not (coco := coco_installed()):
         say(f"only VOC AP is scored. {NOT_INSTALLED}")
-    return evaluate(model, dataset, coco=coco, scale=scale)
+    return evaluate(model, dataset, coco=coco, **options)
 
 
 def _pictures(args: Namespace) -> dict[str, Output]:

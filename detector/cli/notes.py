@@ -1,5 +1,6 @@
 """Progress and notes, which go to stderr. Results go to stdout."""
 
+import os
 import sys
 
 from detector.data import Dataset
@@ -9,8 +10,9 @@ MAX_NOTES = 20
 
 
 def say(text: str) -> None:
-    """Tell the user something that is not a result."""
-    print(printable_lines(text), file=sys.stderr)
+    """Tell the user something that is not a result. Of `torchrun`'s processes, only the first does."""
+    if os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1":
+        print(printable_lines(text), file=sys.stderr)
 
 
 def say_notes(dataset: Dataset) -> None:

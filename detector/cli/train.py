@@ -13,13 +13,16 @@ from typing import Any
 import torch
 
 from detector.cli.notes import say, say_notes
-from detector.cli.validation import print_closing_score, quick_figures
+from detector.cli.validation import Validator
 from detector.data import Dataset, read_training_data
+from detector.data.fingerprints import file_fingerprint, fingerprints, unseen
 from detector.errors import DetectorError
-from detector.migrations.runs import read_as_begun
+from detector.migrations.runs import plan_as_begun, read_as_begun, run_version
 from detector.model.config import ModelConfig
 from detector.model.file import MODEL_NAME, load_model, save_model
 from detector.model.rcnn import RCNN, build_model
+from detector.text import counted
+from detector.training.batches import Batches
 from detector.training.config import TrainConfig
 from detector.training.loop import train
 from detector.training.loss_log import plot_log
@@ -36,15 +39,25 @@ from detector.training.run_folder import (
     load_run,
 )
 from detector.training.transfer import continued_model, same_anchors
+from detector.training.validation import Plan, affordable_part, hold_out, plan_scoring
 
-OPTIONS = (*MODEL_OPTIONS, *TRAINING_OPTIONS, "split", "preset", "min_size", "from_scratch", "init")
+OPTIONS = (
+    *MODEL_OPTIONS,
+    *TRAINING_OPTIONS,
+    "split",
+    "no_hold_out",
+    "preset",
+    "min_size",
+    "from_scratch",
+    "init",
+)
 FILES = (MODEL_NAME, CHECKPOINT_NAME, LOG_NAME, SCORES_NAME, PLOT_NAME)
 
 Setup = tuple[Run, RCNN, TrainConfig, Dataset, Dataset | None]
 
 
 def run(args: Namespace) -> None:
-    """Train, write the model file, and score it on the `val` split if that was held out."""
+    """Train, fit the thresholds on held-out images, write the model file, and score it on those images."""
     options = {name: value for name in OPTIONS if (value := getattr(args, name)) is not None}
     if args.init:
         options["init"] = str((args.init / MODEL_NAME if args.init.is_dir() else args.init).resolve())
@@ -61,26 +74,53 @@ def run(args: Namespace) -> None:
             if first:
                 locks.enter_context(claimed(args.out))
                 _check_start(args)  # another run may have come and gone while the data was read
-        if first:
-            _describe(dataset, model.config, schedule, device)
         try:
-            train(
-                model.to(device),
-                dataset,
-                schedule,
-                record,
-                (validation, quick_figures) if validation else None,
-            )
+            closing = _train(record, model.to(device), schedule, dataset, validation)
         except KeyboardInterrupt:
-            if first and record.step:
+            if record.step:
                 say(f"step {record.step} is saved; to go on: {_resume_command(args)}")
             raise
         if first:
             save_model(model, args.out / MODEL_NAME)
             plot_log(args.out / LOG_NAME, args.out / SCORES_NAME, args.out / PLOT_NAME)
-            print(f"wrote {args.out / MODEL_NAME}")
-    if first and validation and validation.has_objects:
-        print_closing_score(model, validation)
+            print(f"wrote {args.out / MODEL_NAME}", *closing, sep="\n")
+
+
+def _train(record: Run, model: RCNN, schedule: TrainConfig, whole: Dataset, val: Dataset | None) -> list[str]:
+    """Train the model and fit its thresholds. Returns the lines of its score, if any image was held out."""
+    current, validator = run_version(record.settings) == 3, Validator()
+    marks = set(record.settings.get("held_out", ()))
+    held = {
+        sample.path: sample for sample in whole.samples if marks and file_fingerprint(sample.path) in marks
+    }
+    dataset = replace(whole, samples=[sample for sample in whole.samples if sample.path not in held])
+    if held:
+        say(
+            f"with no val split to fit the thresholds on, {counted(len(held), 'image')} are held out for that"
+        )
+    _describe(dataset, model, schedule)
+    model.trained_on |= fingerprints(dataset.samples)
+    given = Dataset([*held.values()], split="held out") if held else val or Dataset([])
+    held_out = replace(given, samples=unseen(given.samples, model.trained_on))
+    if copies := len(given.samples) - len(held_out.samples):
+        say(f"'{given.split}' repeats {counted(copies, 'training image')}; those are not scored")
+
+    plan = Plan()
+    if held_out.has_objects and not held:
+        planner = plan_scoring if current else plan_as_begun
+        plan = planner(held_out, Batches(dataset, model.config, schedule), place()[1])
+    train(model, dataset, schedule, record, (plan, validator.figures))
+
+    scored = affordable_part(held_out if held_out.has_objects else dataset, model.config, place()[1])
+    if current:
+        validator.calibrate(model, scored, dataset.samples)
+    else:
+        say("an older release began this run, so its model has no thresholds; `rcnn calibrate` fits them")
+    if not held_out.has_objects:
+        return []
+    count, total = len(scored.samples), len(given.samples)
+    part = "" if count == total else f", {count} of its {total} images"
+    return [f"AP on '{scored.split}'{part}:", validator.table(model, scored)]
 
 
 def _resume_command(args: Namespace) -> str:
@@ -131,9 +171,14 @@ def _start(args: Namespace, options: dict[str, Any], init: RCNN | None) -> Setup
     config, schedule = make_recipe(dataset, options, place()[1], init.config if init else None)
     torch.manual_seed(schedule.seed)
     model = continued_model(init, config) if init else build_model(config, pretrained=not args.from_scratch)
-    if init and place()[0] == 0:
+    if init:
         say(f"continuing from {args.init}: {_changes(init.config, config)}")
+    seen = model.trained_on | fingerprints(dataset.samples)
+    has_val = validation and Dataset(unseen(validation.samples, seen)).has_objects
+    held_out = [] if has_val or args.no_hold_out else hold_out(dataset, model.trained_on)
     settings = {
+        "held_out": [file_fingerprint(sample.path) for sample in held_out],
+        "no_hold_out": bool(args.no_hold_out),
         "split": args.split,
         "preset": args.preset or "default",
         "from_scratch": bool(args.from_scratch),
@@ -151,7 +196,7 @@ def _resume(args: Namespace, options: dict[str, Any]) -> Setup:
     record, model, schedule = load_run(args.out)
     settings = record.settings
     schedule = replace(schedule, checkpoint_every=options.get("checkpoint_every", schedule.checkpoint_every))
-    used = vars(model.config) | vars(schedule) | {"init": None} | settings
+    used = vars(model.config) | vars(schedule) | {"init": None, "no_hold_out": True} | settings
     changes = [
         f"--{name.replace('_', '-')} {used[name]}, not {value}"
         for name, value in options.items()
@@ -163,10 +208,9 @@ def _resume(args: Namespace, options: dict[str, Any]) -> Setup:
         raise DetectorError(f"cannot resume {args.out}: it was started with {'; '.join(changes)}")
     root = args.data or Path(settings["data"])
     split = args.split or settings["split"]
-    if "val_digest" not in settings:  # begun by release 0.1.0, which read some data otherwise
+    if run_version(settings) == 1:
         dataset, validation = read_as_begun(root, split, model.trained_on, model.config.classes)
-        if place()[0] == 0:
-            say_notes(dataset)
+        say_notes(dataset)
     else:
         dataset, validation = _read(root, split)
         if data_digest(dataset) != settings["digest"]:
@@ -180,16 +224,14 @@ def _resume(args: Namespace, options: dict[str, Any]) -> Setup:
         )
     settings["data"] = str(root.resolve())
     torch.set_num_threads(settings["threads"])  # they decide the order in which torch sums
-    if place()[0] == 0:
-        say(f"resuming after step {record.step} of {schedule.steps}")
+    say(f"resuming after step {record.step} of {schedule.steps}")
     return record, model, schedule, dataset, validation
 
 
 def _read(root: Path, split: str | None) -> tuple[Dataset, Dataset | None]:
     splits = read_training_data(root, split)
-    for dataset in splits:
-        if dataset and place()[0] == 0:
-            say_notes(dataset)
+    for dataset in filter(None, splits):
+        say_notes(dataset)
     return splits
 
 
@@ -207,7 +249,8 @@ def _changes(old: ModelConfig, new: ModelConfig) -> str:
     return "; ".join(parts)
 
 
-def _describe(dataset: Dataset, config: ModelConfig, schedule: TrainConfig, device: torch.device) -> None:
+def _describe(dataset: Dataset, model: RCNN, schedule: TrainConfig) -> None:
+    config, device = model.config, next(model.parameters()).device
     counts = Counter(name for sample in dataset.samples for name in sample.names)
     boxes = ", ".join(f"{counts[name]} {name}" for name in config.classes)
     say(f"{len(dataset.samples)} images in '{dataset.split}': {boxes}")

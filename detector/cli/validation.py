@@ -1,41 +1,63 @@
-"""How `rcnn train` scores its held-out images: along the way, and at the end."""
+"""What `rcnn train` and `rcnn calibrate` do with held-out images: score them, and fit the thresholds."""
 
-import io
-from contextlib import redirect_stderr
+import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
 
 from detector.cli.evaluate import score
 from detector.cli.notes import say
-from detector.data import Dataset
-from detector.data.fingerprints import unseen
+from detector.data import Dataset, Sample
+from detector.data.fingerprints import fingerprints, unseen
 from detector.evaluate import evaluate
 from detector.evaluate.coco import coco_installed
-from detector.model.rcnn import RCNN
+from detector.evaluate.fitting import fit_cross_class_nms, fit_thresholds
+from detector.model.rcnn import RCNN, Detections
 from detector.predict.inference import detect
 from detector.text import counted
-from detector.training.processes import shared_map
-from detector.training.validation import affordable_part
+from detector.training.processes import place, shared_map
 
 
-def quick_figures(model: RCNN, dataset: Dataset) -> dict[str, float]:
-    """The training loop's scorer. mAP50 rewards finding the objects, and COCO AP tight boxes too."""
-    paths = [sample.path for sample in dataset.samples]
-    found = dict(zip(paths, shared_map(partial(detect, model), paths), strict=True))
-    with redirect_stderr(io.StringIO()):  # a second progress bar would break the run's
+class Validator:
+    """Detects in each image once for each set of weights. Every process of a group makes the same calls."""
+
+    def __init__(self) -> None:
+        self._found: dict[bytes, dict[Path, Detections]] = {}
+
+    def detections(self, model: RCNN, dataset: Dataset) -> dict[Path, Detections]:
+        """The model's detections by image."""
+        for buffer in model.buffers() if place()[1] > 1 else ():
+            dist.broadcast(buffer, 0)  # each process has batch norm statistics of its own
+        digest = hashlib.sha256()
+        for weight in model.state_dict().values():
+            digest.update(weight.cpu().numpy().tobytes())
+        found = self._found.setdefault(digest.digest(), {})
+        paths = [sample.path for sample in dataset.samples if sample.path not in found]
+        found.update(zip(paths, shared_map(partial(detect, model), paths, "detecting"), strict=True))
+        return found
+
+    def figures(self, model: RCNN, dataset: Dataset) -> dict[str, float]:
+        """The training loop's scorer. mAP50 rewards finding the objects, and COCO AP tight boxes too."""
+        found = self.detections(model, dataset)
         result = evaluate(found.__getitem__, dataset, model.config.classes, coco=coco_installed())
-    given = {"map50": result.map50, "coco_ap": result.coco["ap"]}
-    figures = {name: value for name, value in given.items() if value is not None}
-    return figures | {"score": round(sum(figures.values()) / len(figures), 4)}
+        given = {"map50": result.map50, "coco_ap": result.coco["ap"]}
+        figures = {name: value for name, value in given.items() if value is not None}
+        return figures | {"score": round(sum(figures.values()) / len(figures), 4)}
 
+    def calibrate(self, model: RCNN, dataset: Dataset, labelled: Sequence[Sample]) -> None:
+        """Fit the model's thresholds on `dataset`. `labelled` shows whether two classes can share a box."""
+        model.config = replace(model.config, thresholds=(), cross_class_nms=fit_cross_class_nms(labelled))
+        found = self.detections(model, dataset)
+        thresholds = fit_thresholds([found[s.path] for s in dataset.samples], dataset.samples, model.config)
+        model.config = replace(model.config, thresholds=thresholds)
+        model.chosen_on |= fingerprints(unseen(dataset.samples, model.trained_on))
+        say(f"fitted the thresholds on {counted(len(dataset.samples), 'image')} of '{dataset.split}'")
 
-def print_closing_score(model: RCNN, validation: Dataset) -> None:
-    """Print AP on as many of the images that the model was not trained on as a bounded time allows."""
-    held_out = replace(validation, samples=unseen(validation.samples, model.trained_on))
-    total = len(validation.samples)
-    if copies := total - len(held_out.samples):
-        say(f"'{validation.split}' repeats {counted(copies, 'training image')}; those are not scored")
-    if held_out.has_objects:
-        scored = affordable_part(held_out, model.config)
-        part = "" if len(scored.samples) == total else f", {len(scored.samples)} of its {total} images"
-        print(f"AP on 'val'{part}:\n{score(model, scored).table()}")
+    def table(self, model: RCNN, dataset: Dataset) -> str:
+        """What `rcnn eval` prints."""
+        config, found = model.config, self.detections(model, dataset)
+        settings = {"min_scores": config.min_scores, "cross_class_nms": config.cross_class_nms}
+        return score(found.__getitem__, dataset, classes=config.classes, **settings).table()

@@ -1,13 +1,11 @@
 """A model's accuracy on a data set."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field, replace
 from functools import partial
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -15,9 +13,11 @@ from detector.data import Dataset
 from detector.errors import DetectorError
 from detector.evaluate.coco import FIGURES, MAX_DETECTIONS, NOT_INSTALLED, CocoTally, coco_installed
 from detector.evaluate.confusion import Confusion, Mistakes
-from detector.evaluate.thresholds import Point, Sweep
-from detector.evaluate.voc import Curve, Tally
+from detector.evaluate.thresholds import Counts, Point, Sweep
+from detector.evaluate.voc import Curve, Tally, add_image
+from detector.model.config import MIN_SHOWN_SCORE
 from detector.model.rcnn import RCNN
+from detector.predict.counting import reported
 from detector.predict.inference import Scale, detect
 from detector.proposals import search_ahead
 from detector.text import table
@@ -39,6 +39,9 @@ class Evaluation:
     ap50_11point: ByName
     coco_ap: ByName
     coco_max_detections: int | None  # for a class in an image; None if there was no limit
+    thresholds: dict[str, float]  # from which each of the model's classes is reported
+    counts: Counts  # of what is reported there
+    counts_by_class: dict[str, Counts]
     best: Point  # the threshold with the highest F1 over all objects
     best_by_class: dict[str, Point | None]
     by_score: list[Point]
@@ -48,14 +51,11 @@ class Evaluation:
 
     def figures(self) -> dict[str, object]:
         """Everything but the curves and the sweep, ready for JSON."""
-        best = asdict(self.best)
-        return {key: value for key, value in vars(self).items() if key not in ("best", "curves", "sweep")} | {
-            "best_threshold": best.pop("threshold"),
-            **best,
-            "best_by_class": {name: point and asdict(point) for name, point in self.best_by_class.items()},
-            "by_score": [asdict(point) for point in self.by_score],
-            "confusion": [{"true": a, "found": b, "count": n} for (a, b), n in self.confusion.items()],
-        }
+        figures = asdict(replace(self, curves={}, sweep=None, confusion=None))  # type: ignore[arg-type]
+        best = figures.pop("best")
+        del figures["curves"], figures["sweep"]
+        cells = [{"true": true, "found": found, "count": n} for (true, found), n in self.confusion.items()]
+        return figures | {"best_threshold": best.pop("threshold"), **best, "confusion": cells}
 
     def table(self) -> str:
         """The figures as lines of text."""
@@ -73,7 +73,14 @@ class Evaluation:
         )
         if self.coco_max_detections is None and self.coco["ap"] is not None:
             coco += f"\nCOCO's limit of {MAX_DETECTIONS} detections is lifted, as an image has more objects"
-        return f"{table(classes)}\n\n{table(steps)}\n\n{best}\nCOCO {coco}\nmAP50 {self.map50:.3f}"
+        counts = [
+            ["as reported", "threshold", "labelled", "reported", "count error", "precision", "recall", "F1"]
+        ]
+        for name, each in self.counts_by_class.items():
+            counts.append([name, _shown(self.thresholds.get(name)), *_count_cells(each)])
+        counts.append(["all classes", "", *_count_cells(self.counts)])
+        tables = "\n\n".join(map(table, (classes, steps, counts)))
+        return f"{tables}\n\n{best}\nCOCO {coco}\nmAP50 {self.map50:.3f}"
 
 
 def evaluate(
@@ -83,46 +90,48 @@ def evaluate(
     *,
     coco: bool = True,
     scale: Scale = None,
+    min_scores: Sequence[float] | None = None,
+    cross_class_nms: float | None = None,
 ) -> Evaluation:
     """Score a model in eval mode, or a function from an image's path to `boxes`, `labels` and `scores`.
 
     A function needs `classes`, where label `i` is `classes[i - 1]`. Classes are matched to the data's by
     name, and one that the model lacks scores 0. With `coco` false the COCO figures are None, and
-    faster-coco-eval is not needed. `scale` goes to `detect`.
+    faster-coco-eval is not needed. `scale` goes to `detect`. The counts are of the detections that reach
+    their class's score in `min_scores`: by default a model's own thresholds, and 0.5 for a function.
     """
     if coco and not coco_installed():
         raise DetectorError(NOT_INSTALLED)
     if not dataset.has_objects:
         raise DetectorError("there is nothing to score: no image of the split has a usable box")
     if isinstance(model, RCNN):
-        if not model.config.has_rpn:
-            search_ahead([sample.path for sample in dataset.samples], model.config.inputs)
-        return evaluate(partial(detect, model, scale=scale), dataset, model.config.classes, coco=coco)
-    if classes is None:
+        config = model.config
+        if not config.has_rpn:
+            search_ahead([sample.path for sample in dataset.samples], config.inputs)
+        model, classes = partial(detect, model, scale=scale), config.classes
+        min_scores, cross_class_nms = (
+            min_scores or config.min_scores,
+            cross_class_nms or config.cross_class_nms,
+        )
+    elif classes is None:
         raise ValueError("classes must name the labels that the function returns, got None")
-    if scale is not None:
+    elif scale is not None:
         raise ValueError(f"scale is for a model, not for a function, got {scale}")
+    thresholds = dict(zip(classes, min_scores or [MIN_SHOWN_SCORE] * len(classes), strict=True))
 
-    tallies = {name: Tally() for name in [*classes, *dataset.classes]}
+    tallies, shown = ({name: Tally() for name in [*classes, *dataset.classes]} for _ in range(2))
     coco_tally, mistakes = CocoTally(dataset.samples), Mistakes()
-    for image, sample in enumerate(tqdm(dataset.samples, desc="evaluating", unit="image", disable=None)):
-        found = model(sample.path)
-        boxes, scores = found["boxes"].cpu().float().reshape(-1, 4), found["scores"].cpu().float()
-        labels = found["labels"].tolist()
-        if not all(1 <= label <= len(classes) for label in labels):
-            raise ValueError(f"labels must be from 1 to {len(classes)}, got {sorted(set(labels))}")
-        names = [classes[label - 1] for label in labels]
-        truth, ignored = torch.from_numpy(sample.boxes), torch.from_numpy(sample.ignored)
-        crowd = torch.zeros_like(ignored) if sample.crowd is None else torch.from_numpy(sample.crowd)
-        wrong, found_at = torch.zeros(len(boxes), dtype=torch.bool), torch.zeros(len(truth))
-        for name in {*names, *sample.names}:
-            ours, true = _places(names, name), _places(sample.names, name)
-            wrong[ours], found_at[true] = tallies[name].add(
-                boxes[ours], scores[ours], truth[true], ignored[true], crowd[true]
-            )
-            if coco:
-                coco_tally.add(image, name, boxes[ours], scores[ours])
-        mistakes.add(boxes[wrong], scores[wrong], list(compress(names, wrong.tolist())), sample, found_at)
+    for image, sample in enumerate(
+        tqdm(dataset.samples, "evaluating", unit="image", leave=False, disable=None)
+    ):
+        found = _checked(model(sample.path), len(classes))
+        wrong, found_at = add_image(tallies, found, classes, sample)
+        names = [classes[label - 1] for label in found["labels"][wrong].tolist()]
+        mistakes.add(found["boxes"][wrong], found["scores"][wrong], names, sample, found_at)
+        rows = reported(found, [thresholds[name] for name in classes], cross_class_nms)
+        add_image(shown, {key: value[rows] for key, value in found.items()}, classes, sample)
+        if coco:
+            coco_tally.add(image, found, classes)
 
     sweep, sweeps = Sweep(tallies.values()), {name: Sweep([tally]) for name, tally in tallies.items()}
     best = sweep.best()
@@ -139,6 +148,9 @@ def evaluate(
         ap50_11point=eleven,
         coco_ap={name: one["ap"] for name, one in figures.items()},
         coco_max_detections=coco_tally.limit,
+        thresholds=thresholds,
+        counts=Counts.of(shown.values()),
+        counts_by_class={name: Counts.of([tally]) for name, tally in shown.items()},
         best=best,
         best_by_class={name: one.best() if one.objects else None for name, one in sweeps.items()},
         by_score=[sweep.at(threshold) for threshold in STEPS],
@@ -148,8 +160,11 @@ def evaluate(
     )
 
 
-def _places(names: Sequence[str], name: str) -> Tensor:
-    return torch.tensor([i for i, other in enumerate(names) if other == name], dtype=torch.int64)
+def _checked(found: Mapping[str, Tensor], classes: int) -> dict[str, Tensor]:
+    boxes, labels, scores = (found[key].detach().cpu() for key in ("boxes", "labels", "scores"))
+    if ((labels < 1) | (labels > classes)).any():
+        raise ValueError(f"labels must be from 1 to {classes}, got {labels.unique().tolist()}")
+    return {"boxes": boxes.float().reshape(-1, 4), "labels": labels.long(), "scores": scores.float()}
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -159,6 +174,12 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 def _shown(ap: float | None) -> str:
     return "-" if ap is None else f"{ap:.3f}"
+
+
+def _count_cells(counts: Counts) -> list[str]:
+    error = "-" if counts.count_error is None else f"{counts.count_error:+.1%}"
+    figures = map(_shown, (counts.precision, counts.recall, counts.f1))
+    return [str(counts.labelled), str(counts.reported), error, *figures]
 
 
 def _cells(point: Point | None) -> list[str]:

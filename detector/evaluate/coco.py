@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from detector.data import Sample
 
+KEYS = ("boxes", "labels", "scores")
 MAX_DETECTIONS = 100  # the protocol's limit for one class in one image
 # Indices into a class's precision, [IoU threshold, recall, range of areas].
 FIGURES: dict[str, Any] = {
@@ -46,12 +47,15 @@ class CocoTally:
         self._images: dict[str, array[int]] = defaultdict(lambda: array("i"))
         self._rows: dict[str, array[float]] = defaultdict(lambda: array("f"))
 
-    def add(self, image: int, name: str, boxes: Tensor, scores: Tensor) -> None:
-        """Keep the detections of one class in `samples[image]`."""
-        best = scores.argsort(descending=True, stable=True)[: self.limit]
-        for box, score in zip(boxes[best].tolist(), scores[best].tolist(), strict=True):
-            self._images[name].append(image)
-            self._rows[name].extend([*box, score])
+    def add(self, image: int, found: Mapping[str, Tensor], classes: Sequence[str]) -> None:
+        """Keep the detections in `samples[image]`, up to the limit for each class."""
+        order = found["scores"].argsort(descending=True, stable=True)
+        taken: Counter[int] = Counter()
+        for box, label, score in zip(*(found[key][order].tolist() for key in KEYS), strict=True):
+            taken[label] += 1
+            if self.limit is None or taken[label] <= self.limit:
+                self._images[classes[label - 1]].append(image)
+                self._rows[classes[label - 1]].extend([*box, score])
 
     def figures(self, name: str) -> Figures:
         """One class's figures. None stands for no objects of that size."""

@@ -20,6 +20,27 @@ class Point:
     f1: float
 
 
+@dataclass(frozen=True)
+class Counts:
+    """The figures of the detections that are reported. `count_error` is -0.1 if they are a tenth too few."""
+
+    labelled: int
+    reported: int
+    precision: float
+    recall: float | None  # these two are None if no object is labelled
+    count_error: float | None
+    f1: float
+
+    @staticmethod
+    def of(tallies: Collection[Tally]) -> "Counts":
+        """The figures of all that was tallied."""
+        objects = sum(tally.positives for tally in tallies)
+        right, wrong = (sum(tally.marks.count(mark) for tally in tallies) for mark in (1, 0))
+        kept = right + wrong
+        recall, error = (right / objects, kept / objects - 1) if objects else (None, None)
+        return Counts(objects, kept, right / max(kept, 1), recall, error, 2 * right / max(kept + objects, 1))
+
+
 class Sweep:
     """One class, or several counted together, at every threshold."""
 

@@ -2,13 +2,14 @@
 
 import math
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from detector.data import Sample
 from roiops import match_boxes
 
 IOU = 0.5
@@ -80,6 +81,26 @@ class Tally:
             return None
         right = ranked([self])[1].double()
         return Curve(right / torch.arange(1, len(right) + 1), right / self.positives)
+
+
+def add_image(
+    tallies: Mapping[str, Tally], found: Mapping[str, Tensor], classes: Sequence[str], sample: Sample
+) -> tuple[Tensor, Tensor]:
+    """`Tally.add` for every class of an image, by name. Label `i` is `classes[i - 1]`."""
+    names = [classes[label - 1] for label in found["labels"].tolist()]
+    truth, ignored = torch.from_numpy(sample.boxes), torch.from_numpy(sample.ignored)
+    crowd = torch.zeros_like(ignored) if sample.crowd is None else torch.from_numpy(sample.crowd)
+    wrong, found_at = torch.zeros(len(names), dtype=torch.bool), torch.zeros(len(truth))
+    for name in {*names, *sample.names}:
+        ours, true = _places(names, name), _places(sample.names, name)
+        wrong[ours], found_at[true] = tallies[name].add(
+            found["boxes"][ours], found["scores"][ours], truth[true], ignored[true], crowd[true]
+        )
+    return wrong, found_at
+
+
+def _places(names: Sequence[str], name: str) -> Tensor:
+    return torch.tensor([i for i, other in enumerate(names) if other == name], dtype=torch.int64)
 
 
 def ranked(tallies: Collection[Tally]) -> tuple[Tensor, Tensor]:

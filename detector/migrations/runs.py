@@ -1,8 +1,9 @@
-"""The data of a run that release 0.1.0 began. That release made other splits, and took boxes as written."""
+"""Resuming runs of older releases as they began. Such runs hold out no images and fit no thresholds."""
 
 from collections.abc import Sequence, Set
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +13,32 @@ from detector.data.labels.samples import read_samples
 from detector.data.types import Dataset, Sample
 from detector.errors import DetectorError
 from detector.text import counted
+from detector.training.batches import Batches
+from detector.training.validation import Plan, affordable_part, even_steps, round_cost, scoring_budget
+
+
+def run_version(settings: dict[str, Any]) -> int:
+    """The format version in which a run began. Resuming it writes the newest, but keeps its settings."""
+    return 3 if "held_out" in settings else 2 if "val_digest" in settings else 1
+
+
+def plan_as_begun(held_out: Dataset, batches: Batches, processes: int) -> Plan:
+    """Version 2 chose the weights in four or more rounds, on as few images as that left time for."""
+    if not batches.config.scoring:
+        return Plan()
+    budget = scoring_budget(batches)
+    scored = affordable_part(held_out, batches.model, processes, float(np.clip(budget / 4, 1e6, 25e6)))
+    rounds = int(np.clip(budget // round_cost(scored, batches.model, processes), 2, 10))
+    return Plan(scored, even_steps(batches, rounds), chooses=True)
 
 
 def read_as_begun(
     root: Path, split: str | None, trained_on: Set[str], classes: Sequence[str]
 ) -> tuple[Dataset, Dataset | None]:
-    """The images with the fingerprints `trained_on`, with their boxes as read today, and those held out."""
+    """The images with the fingerprints `trained_on`, with their boxes as read today, and those held out.
+
+    Version 1 made other splits, and took boxes as they were written.
+    """
     _, splits = open_splits(root)
     name = splits.resolve(split or splits.training or "all")
     val = "holdout" if "holdout" in splits.given else "val"

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from detector.data import Dataset
-from detector.data.fingerprints import fingerprints, unseen
+from detector.data.fingerprints import fingerprints
 from detector.errors import DetectorError
 from detector.model.rcnn import RCNN
 from detector.proposals import search_ahead
@@ -27,7 +27,7 @@ from detector.training.optimizer import Optimizer, rate_factor
 from detector.training.processes import loading, place, stop_requests
 from detector.training.run_folder import LOG_NAME, SCORES_NAME, Run
 from detector.training.stages import StagedModel, plan_stages
-from detector.training.validation import Best, Scorer, plan_scoring
+from detector.training.validation import Best, Plan, Scorer
 
 SPARE = "spare."
 TIMED_STEPS, TIMED_SECONDS = 20, 10  # the run's length is foretold after either
@@ -40,19 +40,18 @@ def train(
     dataset: Dataset,
     config: TrainConfig,
     run: Run | None = None,
-    validation: tuple[Dataset, Scorer] | None = None,
+    validation: tuple[Plan, Scorer] | None = None,
 ) -> None:
     """Train `model` in place, on its device. It ends in eval mode.
 
     Given a `run`, this starts at its step, and leaves checkpoints and the logs in its folder.
-    Given held-out images and a scorer, and a share for `config.scoring`, it ends with the best weights.
+    Given a plan and a scorer, it scores held-out images along the way, and may end with the best weights.
     In a process group, each process takes its own batches and the first one writes.
     """
     rank, world = place()
     model.trained_on |= fingerprints(dataset.samples)
-    held_out, scorer = validation if validation and config.scoring else (Dataset([]), lambda *_: {})
-    held_out = replace(held_out, samples=unseen(held_out.samples, model.trained_on))
-    scored, due = plan_scoring(held_out, Batches(dataset, model.config, config), world)
+    model.config = replace(model.config, thresholds=(), cross_class_nms=None)  # they were for other weights
+    (scored, due, chooses), scorer = validation or (Plan(), lambda *_: {})
     if not model.config.has_rpn:
         share = [*dataset.samples, *scored.samples][rank::world]
         search_ahead([sample.path for sample in share], model.config.inputs)
@@ -74,10 +73,9 @@ def train(
 
     def score(step: int, candidate: RCNN) -> None:
         check_weights(step)
-        for buffer in candidate.buffers() if world > 1 else ():
-            dist.broadcast(buffer, 0)  # each process has batch norm statistics of its own
         figures = scorer(candidate, scored)
-        best.offer(candidate, step, figures["score"])
+        if chooses:
+            best.offer(candidate, step, figures["score"])
         if writer:
             append_row(writer.folder / SCORES_NAME, SCORE_COLUMNS, {"step": step} | figures)
         _tell(f"step {step}: '{scored.split}' scores {figures['score']:.3f}, mAP50 {figures['map50']:.3f}")
@@ -92,7 +90,8 @@ def train(
             (writer.folder / SCORES_NAME).unlink(missing_ok=True)  # an overwritten run's
     if due:
         part = f"{counted(len(scored.samples), 'image')} of '{scored.split}'"
-        _tell(f"{part} will be scored {counted(len(due), 'time')}, to keep the best weights")
+        purpose = ", to keep the best weights" if chooses else "; the last weights will be kept"
+        _tell(f"{part} will be scored {counted(len(due), 'time')}{purpose}")
     recent: deque[float] = deque(maxlen=50)
     progress = tqdm(
         desc="training", total=config.steps, initial=start, unit="step", mininterval=0.5, disable=rank > 0
@@ -111,7 +110,7 @@ def train(
                 append_row(writer.folder / LOG_NAME, LOSS_COLUMNS, row)
             if step in due:
                 score(step, optimizer.snapshot())
-            elif step == config.steps and config.averaging:
+            if step == config.steps and config.averaging and not chooses:
                 best.offer(optimizer.snapshot(), step, math.inf)
             stage_over = step == staged.stage.steps.stop
             if stop or stage_over or step % config.checkpoint_every == 0:
@@ -122,7 +121,7 @@ def train(
                 raise KeyboardInterrupt
     staged.leave()
     best.restore(model)
-    if due:
+    if chooses:
         model.chosen_on |= fingerprints(scored.samples)
         _tell(f"'{scored.split}' chose the weights of step {best.step}, which scored {best.score:.3f}")
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
 
 from detector.devices import pick_device
 
@@ -47,10 +48,11 @@ def place() -> tuple[int, int]:
     )
 
 
-def shared_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def shared_map(function: Callable[[Item], Result], items: Sequence[Item], title: str) -> list[Result]:
     """Every item's result, in every process. Each does its share of the work, so none waits for long."""
     rank, world = place()
-    shares: list[Any] = [[function(item) for item in items[rank::world]]] * world
+    share = tqdm(items[rank::world], title, leave=False, disable=rank > 0 or None)
+    shares: list[Any] = [[function(item) for item in share]] * world
     if world > 1:
         dist.all_gather_object(shares, shares[0])
     return [shares[i % world][i // world] for i in range(len(items))]

@@ -19,7 +19,7 @@ TOLERATED = 0.1  # the share of objects that fitted anchors may cover beyond the
 
 def continued_config(old: ModelConfig, dataset: Dataset, min_size: int | None = None) -> ModelConfig:
     """`old` with the data's classes and intensity, and another scale or other anchors if its own fail."""
-    base = replace(old, classes=dataset.classes, category_ids=())
+    base = replace(old, classes=dataset.classes, category_ids=(), thresholds=(), cross_class_nms=None)
     config = fresh = replace(base, **fit_scale(dataset, min_size))
     if not min_size:
         needed = _covered(dataset, replace(fresh, **fit_anchors(dataset, fresh))) - TOLERATED

@@ -183,7 +183,7 @@ assert main(words) == 130
 os.environ["MASTER_PORT"] = os.environ["SECOND_PORT"]
 assert main([*words, "--resume"]) == 0
 assert seen == list(range(int(rank), 16, 2)), seen
-assert detected == {"0": ["0", "2"], "1": ["1"]}[rank] * 2, detected
+assert detected == {"0": ["0", "2"], "1": ["1"]}[rank], detected  # the thresholds reuse the last round
 """
     # torchrun's part: its variables, and its store, which here listens on loopback alone.
     stores = []
@@ -215,7 +215,8 @@ assert detected == {"0": ["0", "2"], "1": ["1"]}[rank] * 2, detected
     )
     rows = csv.DictReader((out / "losses.csv").read_text().splitlines())
     assert [(row["step"], row["stage"]) for row in rows] == list(zip("12345678", "11223344", strict=True))
-    assert [row[0] for row in (out / "scores.csv").read_text().splitlines()[1:]] == ["7", "8"]
+    assert [row[0] for row in (out / "scores.csv").read_text().splitlines()[1:]] == ["8"]
+    assert len(load_model(out).config.thresholds) == 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="loader workers are for Linux")

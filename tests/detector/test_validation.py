@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import itertools
 import json
 import re
 from dataclasses import replace
@@ -22,7 +23,7 @@ from detector.training.config import TrainConfig
 from detector.training.optimizer import Optimizer
 from detector.training.recipe import make_recipe
 from detector.training.run_folder import Run, load_run
-from detector.training.validation import plan_scoring
+from detector.training.validation import Plan, plan_scoring
 
 QUICK = ["--from-scratch", "--trunk", "test_resnet", "--min-size", 48, "--steps", 4]
 
@@ -54,12 +55,13 @@ def test_the_best_weights_are_kept_across_a_stop(model, data, tmp_path, stops, s
 
     dataset, held_out = read_split(data, "train"), read_split(data, "val")
     config = TrainConfig(steps=4, scoring=0.1, averaging=averaging)
+    plan = Plan(held_out, [2, 4], chooses=True)
     stops[2] = stops.ctrl_c
     with pytest.raises(KeyboardInterrupt):
-        loop.train(model, dataset, config, Run(tmp_path), (held_out, scorer))
+        loop.train(model, dataset, config, Run(tmp_path), (plan, scorer))
     for _ in range(2):  # the second finds no step left
         run, model, _ = load_run(tmp_path)
-        loop.train(model, dataset, config, run, (held_out, scorer))
+        loop.train(model, dataset, config, run, (plan, scorer))
         torch.testing.assert_close(model.state_dict(), shown[kept], rtol=0, atol=0)
         assert model.chosen_on == fingerprints(held_out.samples)
     latest = load_run(tmp_path)[1].head.fc7.weight
@@ -72,10 +74,12 @@ def test_scoring_changes_no_step_and_averaging_needs_no_val(model, data):
         loop.train(trained, read_split(data, "train"), TrainConfig(steps=4, **settings), None, validation)
         return trained.head.fc7.weight
 
-    tie = (read_split(data, "val"), lambda *_: {"map50": 0.0, "score": 0.0})
+    # The first round scores best, but the plan says that it cannot tell.
+    scores = itertools.cycle([1.0, 0.0])
+    scored = (Plan(read_split(data, "val"), [2, 4]), lambda *_: {"map50": 0.0, "score": next(scores)})
     plain, averaged = weights(), weights(averaging=0.9)
-    assert torch.equal(weights(tie, scoring=0.1), plain)
-    assert torch.equal(weights(tie, scoring=0.1, averaging=0.9), averaged)
+    assert torch.equal(weights(scored, scoring=0.1), plain)
+    assert torch.equal(weights(scored, scoring=0.1, averaging=0.9), averaged)
     assert not torch.equal(plain, averaged)
 
 
@@ -93,7 +97,7 @@ def test_the_score_rewards_finding_and_tight_boxes(model, many, monkeypatch):
     def score(*box):
         found = {"boxes": torch.tensor([box]).float(), "labels": torch.tensor([1]), "scores": torch.ones(1)}
         monkeypatch.setattr(validation, "detect", lambda *_: found)
-        return validation.quick_figures(model, many(1))["score"]
+        return validation.Validator().figures(model, many(1))["score"]
 
     model.config = replace(model.config, classes=("a",))
     assert 1 == score(0, 0, 40, 40) > score(0, 0, 40, 25) > score(0, 0, 40, 10) == 0
@@ -102,15 +106,18 @@ def test_the_score_rewards_finding_and_tight_boxes(model, many, monkeypatch):
 def test_a_run_logs_its_scores_and_eval_says_what_chose_the_weights(rcnn, data, tmp_path):
     status, _, err = rcnn("train", data, "--out", tmp_path, *QUICK)
     rows = list(csv.DictReader((tmp_path / "scores.csv").read_text().splitlines()))
-    assert (status, [row["step"] for row in rows]) == (0, ["2", "4"])
-    best = max(reversed(rows), key=lambda row: float(row["score"]))
-    assert f"'val' chose the weights of step {best['step']}" in err
+    assert (status, [row["step"] for row in rows]) == (0, ["2", "3", "4"][-len(rows) :])
+    assert "the last weights will be kept" in err and "fitted the thresholds on 2 images of 'val'" in err
     assert re.search(r"expected to take about \d+ \w+ more", err)
     for split, chose in (("test", False), ("val", True)):
         _, out, err = rcnn("eval", tmp_path, data, "--split", split, "--json")
         figures = json.loads(out)
-        assert (figures["held_out"], figures["chose_weights"], "chose the" in err) == (True, chose, chose)
-    assert figures["map50"] == pytest.approx(float(best["map50"]), abs=1e-5)
+        assert (figures["held_out"], figures["chose_weights"], "chose the model's" in err) == (
+            True,
+            chose,
+            chose,
+        )
+    assert figures["map50"] == pytest.approx(float(rows[-1]["map50"]), abs=1e-5)
     assert rcnn("train", data, "--out", tmp_path, *QUICK, "--overwrite", "--split", "all")[0] == 0
     assert not (tmp_path / "scores.csv").exists() and not load_model(tmp_path).chosen_on
 
@@ -124,15 +131,17 @@ def test_scoring_costs_the_same_however_large_val_is(many):
     def plan(images, processes=1, **options):
         batches = Batches(many(200), *make_recipe(many(200), options, processes))
         rare = replace(many(1).samples[0], names=("rare",))
-        scored, steps = plan_scoring(Dataset([*many(images).samples, rare]), batches, processes)
+        scored, steps, chooses = plan_scoring(Dataset([*many(images).samples, rare]), batches, processes)
         assert (steps[-1], scored.classes) == (batches.config.steps, ("a", "rare"))
-        return len(scored.samples), steps
+        return len(scored.samples), steps, chooses
 
-    count, steps = plan(5000, steps=1500)
-    assert (count, steps) == plan(500, steps=1500) and 20 < count < 100 and steps == [375, 750, 1125, 1500]
-    assert plan(4, steps=1500) == (5, list(range(150, 1501, 150)))
-    assert plan(5000, 4)[0] == pytest.approx(plan(5000)[0], rel=0.1)
-    assert plan(5000, steps=10**6)[0] < 500
+    count, *rounds = plan(5000, steps=1500)
+    assert (count, *rounds) == plan(2000, steps=1500) and 200 < count < 1000 and rounds == [[1500], False]
+    assert plan(4, steps=1500) == (5, list(range(150, 1501, 150)), False)
+    count, steps, chooses = plan(50, steps=1500)
+    assert (count, steps[-2:], chooses) == (51, [1350, 1500], True) and len(steps) < 10
+    assert plan(5000, 4)[0] == pytest.approx(4 * plan(5000)[0], rel=0.1)
+    assert plan(5000, steps=10**6)[0] < 1000
     assert min(plan(4, steps=1500, method="alternating")[1]) > 1125
 
 

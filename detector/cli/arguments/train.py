@@ -20,6 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--init", metavar="MODEL", type=Path, help="continue from a trained model, with DATA's classes")
     add("--split", help="the split to train on, or 'all' (default: train, else trainval)")
+    text = "with no val split, train on every image, and fit the thresholds on those, which is less exact"
+    add("--no-hold-out", action="store_true", default=None, help=text)
     add("--method", choices=METHODS, help="Faster R-CNN in one stage or four, or Fast R-CNN (default: joint)")
     add("--preset", choices=("default", "paper"), help="paper: VGG16 with the published settings")
     for flag, kind, text in (

@@ -29,8 +29,10 @@ class AutomaticSplit(NamedTuple):
     torn: bool  # whether near-identical images had to be parted
 
 
-def split_automatically(entries: Sequence[Entry]) -> AutomaticSplit:
-    """Hold out about a fifth, by name. Near-duplicates stay together, and most of each class in training."""
+def split_automatically(
+    entries: Sequence[Entry], share: float = HELD_OUT_SHARE, at_least: int = 1
+) -> AutomaticSplit:
+    """Hold out about `share`, by name. Near-duplicates stay together, and most of each class in training."""
     looks, layouts, classes = zip(*each_entry(_describe, entries, "splitting"), strict=True)
     paths = [entry.path for entry in entries]
     groups = near_duplicate_groups(paths, np.stack(looks))
@@ -42,7 +44,7 @@ def split_automatically(entries: Sequence[Entry]) -> AutomaticSplit:
     grouped = int((np.bincount(groups)[groups] > 1).sum())
     if torn := len(entries) > 1 and len(set(groups)) == 1:
         groups, grouped = np.arange(len(paths)), 0
-    held = _choose([key(path) for path in paths], groups, classes)
+    held = _choose([key(path) for path in paths], groups, classes, share, at_least)
     return AutomaticSplit(held, grouped, torn and bool(held))
 
 
@@ -55,7 +57,9 @@ def _describe(entry: Entry) -> tuple[Vector, Vector, set[str]]:
     return look(image), layout(labels, image.size), names
 
 
-def _choose(names: Sequence[str], groups: NDArray[np.int64], classes: Sequence[set[str]]) -> set[int]:
+def _choose(
+    names: Sequence[str], groups: NDArray[np.int64], classes: Sequence[set[str]], share: float, at_least: int
+) -> set[int]:
     # Roboflow's augmented copies of an image share the name in front of `.rf.`.
     originals = [re.sub(r"\.rf\.[0-9a-f]+$", "", name) for name in names]
     first: dict[str, int] = {}
@@ -68,22 +72,22 @@ def _choose(names: Sequence[str], groups: NDArray[np.int64], classes: Sequence[s
     totals = Counter(name for present in classes for name in present)
     held: set[int] = set()
     taken: Counter[str] = Counter()
+    total, most = len(names), 2.5 * share  # of all images, and of those of a class
 
     def hold(group: list[int], limit: float) -> None:
         counts = Counter(name for i in group for name in classes[i])
-        if len(held) + len(group) <= limit and all(2 * (taken[n] + counts[n]) <= totals[n] for n in counts):
+        if len(held) + len(group) <= limit and all(taken[n] + counts[n] <= most * totals[n] for n in counts):
             held.update(group)
             taken.update(counts)
 
-    total, share = len(names), HELD_OUT_SHARE
     drawn = sorted((_draw(originals[group[0]]), group) for group in members.values())
     for draw, group in drawn:
         # A few long clips may all fall on one side.
         if draw <= share or (len(group) > 1 and len(held) < total * share / 2):
-            hold(group, total * (2 * share if len(group) > 1 else 0.5))
+            hold(group, total * (2 * share if len(group) > 1 else most))
     for _, group in drawn:  # and so may a handful of images
-        if not held:
-            hold(group, total / 2)
+        if len(held) < at_least and group[0] not in held:
+            hold(group, total * most)
     return held
 
 
