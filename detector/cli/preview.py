@@ -32,7 +32,8 @@ def write_previews(reading: Reading, training: Dataset, folder: Path) -> list[Pa
         found = {"boxes": torch.from_numpy(boxes), "labels": torch.tensor(labels)}
         paths = (folder / f"{sample.path.stem[:50]}.preview{n if n > 1 else ''}.png" for n in count(1))
         path = next(path for path in paths if path not in written and _is_ours(path))
-        write_atomically(path, drawing_bytes(draw_detections(image, found, captions), ".png"))
+        draw_detections(image, found, captions)
+        write_atomically(path, drawing_bytes(image, ".png"))
         written.append(path)
     return written
 

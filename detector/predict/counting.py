@@ -1,4 +1,4 @@
-"""Which of a model's detections count as objects."""
+"""Which of a model's detections are kept, and which count as objects. All of it can be exported."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from detector.model.config import MIN_SHOWN_SCORE, ModelConfig
 from detector.model.rcnn import Detections
-from roiops import nms
+from roiops import batched_nms, nms
+
+
+def chosen(found: Detections, rows: Tensor) -> Detections:
+    """The detections that a mask or a list of indices selects."""
+    return {key: value[rows] for key, value in found.items()}
+
+
+def merged(parts: Sequence[Detections], iou_threshold: float) -> Detections:
+    """The detections of all parts after non-maximum suppression, best first."""
+    found = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+    return chosen(found, batched_nms(found["boxes"], found["scores"], found["labels"], iou_threshold))
+
+
+def confident_scores(config: ModelConfig) -> list[float]:
+    """The score from which a detection of each class is confident: its threshold, or 0.5 if that is less."""
+    return [min(score, MIN_SHOWN_SCORE) for score in config.min_scores]
 
 
 def reaching(found: Detections, min_scores: Sequence[float]) -> Tensor:
     """A mask of the detections that reach their class's score in `min_scores`."""
     return found["scores"] >= found["scores"].new_tensor(min_scores)[found["labels"] - 1]
+
+
+def within_limit(found: Detections, config: ModelConfig, min_scores: Sequence[float]) -> Detections:
+    """Apply `max_detections` to detections that are neither confident nor reach `min_scores`."""
+    confident = reaching(found, confident_scores(config))
+    limit = torch.where(confident.sum() < config.max_detections, config.max_detections, 2 * confident.sum())
+    return chosen(found, (torch.arange(confident.shape[0]) < limit) | confident | reaching(found, min_scores))
 
 
 def reported(found: Detections, min_scores: Sequence[float], cross_class_nms: float | None) -> Tensor:

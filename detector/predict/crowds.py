@@ -1,10 +1,5 @@
 """One pass of a model over one view, in which no limit cuts a confident detection."""
 
-import copy
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
-
 import torch
 from PIL import Image
 from torch import Tensor
@@ -12,14 +7,56 @@ from torch import Tensor
 from detector.model.config import MIN_SHOWN_SCORE
 from detector.model.rcnn import RCNN, Detections, FasterRCNN
 from detector.model.transforms import batch_boxes, resize_boxes, size_of
+from detector.predict.counting import chosen, confident_scores, merged, reaching
 from detector.proposals import searched
-from roiops import batched_nms, box_iou
+from roiops import box_iou
 
 CHUNK = 1000  # further proposals that the head takes at once
 MIN_OBJECTNESS = 0.0  # the logit from which an anchor is proposed even beyond the limits
 CROWD = 40  # confident objects from which all are: where objects touch, the RPN doubts real ones
 
-Model = TypeVar("Model", bound=RCNN)
+
+class Search:
+    """The steps of `detect_all`. They read no value into Python, so an export takes the same ones."""
+
+    def __init__(self, model: RCNN, batch: Tensor, sizes: Tensor) -> None:
+        self.model, self.sizes, self.features = model, sizes, model.features(batch, sizes)
+        self.confident = confident_scores(model.config)
+        self.just_unconfident = 0.99 * min(self.confident)
+
+    def start(self, max_proposals: int | None = None) -> tuple[Detections, Tensor]:
+        """The detections in the RPN's usual proposals, and the likely ones `[R, 4]` that its limits cut."""
+        assert isinstance(self.model, FasterRCNN)
+        anchors, logits, deltas = self.model.rpn(self.features)
+        usual, count = self.model.propose(anchors, logits, deltas, self.sizes)
+        found = self.classify(usual, count)
+        unlikely = (logits[..., None] <= MIN_OBJECTNESS) & ~self.is_crowd(found)
+        deltas = deltas.masked_fill(unlikely, -100)  # to boxes too small to keep
+        limits = 2**31 - 1, max_proposals or len(anchors)
+        likely, total = self.model.propose(anchors, logits, deltas, self.sizes, limits)
+        places = torch.arange(limits[1], device=likely.device)
+        return found, likely[0, (places >= count) & (places < total)]
+
+    def classify(self, proposals: Tensor, count: Tensor, **limits: float) -> Detections:
+        """The detections in the first `count` `[1]` of `proposals` `[1, R, 4]`. By default none is cut."""
+        config = self.model.config
+        limits = limits or {
+            "max_detections": proposals.shape[1] * min(len(config.classes), 100),
+            "score_threshold": min(config.score_threshold, self.just_unconfident),
+        }
+        boxes, labels, scores, _ = self.model.detect(self.features, self.sizes, proposals, count, **limits)
+        return chosen({"boxes": boxes[0], "labels": labels[0], "scores": scores[0]}, labels[0] > 0)
+
+    def is_crowd(self, found: Detections) -> Tensor:
+        """Whether so much was found that any proposal beyond the limits may hold more."""
+        return reaching(found, self.confident).sum() >= CROWD
+
+    def new(self, more: Detections, found: Detections) -> Detections:
+        """The confident detections of `more` that repeat none of `found` that is as good or scores 0.5."""
+        more, found = (chosen(part, reaching(part, self.confident)) for part in (more, found))
+        same = box_iou(more["boxes"], found["boxes"]) > self.model.config.detection_nms
+        as_good = found["scores"] >= more["scores"].clamp(max=MIN_SHOWN_SCORE)[:, None]
+        return chosen(more, (same & as_good & (more["labels"][:, None] == found["labels"])).sum(dim=1) == 0)
 
 
 def detect_all(model: RCNN, pixels: Tensor, source: Image.Image) -> Detections:
@@ -28,69 +65,19 @@ def detect_all(model: RCNN, pixels: Tensor, source: Image.Image) -> Detections:
     The model's usual proposals come first. The head then goes on through those that the limits cut, for as
     long as they hold confident objects that are new.
     """
-    config = model.config
+    config, device = model.config, next(model.parameters()).device
     if model.training:
         raise RuntimeError("detection needs a model in eval mode; call .eval() first")
-    batch, sizes = model.batch([pixels.to(next(model.parameters()).device)], resize=False)
-    features = model.features(batch, sizes)
-
-    def classify(proposals: Tensor) -> Detections:
-        unlimited = with_settings(
-            model, max_detections=max(len(proposals), 1) * min(len(config.classes), 100)
-        )
-        return unlimited.detect(features, sizes, *batch_boxes([proposals])).unpadded()[0]
-
-    if isinstance(model, FasterRCNN):
-        anchors, logits, deltas = model.rpn(features)
-        boxes, count = model.propose(anchors, logits, deltas, sizes)
-        found = classify(boxes[0, : int(count)])
-        likely = logits.numel() if is_crowd(found) else max(int((logits > MIN_OBJECTNESS).sum()), 1)
-        boxes, total = with_settings(model, test_proposals=(likely, likely)).propose(
-            anchors, logits, deltas, sizes
-        )
-        further = boxes[0, int(count) : int(total)]
+    search = Search(model, *model.batch([pixels.to(device)], resize=False))
+    if config.has_rpn:
+        found, further = search.start()
     else:
-        boxes = resize_boxes(searched(source), source.size[::-1], size_of(pixels)).to(batch.device)
-        found, further = classify(boxes[: config.test_proposals[1]]), boxes[config.test_proposals[1] :]
-        further = further if is_crowd(found) else further[:0]
+        boxes = resize_boxes(searched(source), source.size[::-1], size_of(pixels)).to(device)
+        found = search.classify(*batch_boxes([boxes[: config.test_proposals[1]]]))
+        further = boxes[config.test_proposals[1] :] if search.is_crowd(found) else boxes[:0]
     for start in range(0, len(further), CHUNK):
-        new = unknown(confident(classify(further[start : start + CHUNK])), found, config.detection_nms)
+        new = search.new(search.classify(*batch_boxes([further[start : start + CHUNK]])), found)
         if not len(new["scores"]):
             break
         found = merged([found, new], config.detection_nms)
     return {key: value.cpu() for key, value in found.items()}
-
-
-def is_crowd(found: Detections) -> Tensor:
-    """Whether so much was found that any proposal beyond the limits may hold more."""
-    return (found["scores"] >= MIN_SHOWN_SCORE).sum() >= CROWD
-
-
-def chosen(found: Detections, rows: Tensor | slice) -> Detections:
-    """Some of the detections."""
-    return {key: value[rows] for key, value in found.items()}
-
-
-def confident(found: Detections, min_score: float = MIN_SHOWN_SCORE) -> Detections:
-    """The detections that score `min_score` or more."""
-    return chosen(found, found["scores"] >= min_score)
-
-
-def unknown(more: Detections, found: Detections, iou_threshold: float) -> Detections:
-    """Those of `more` that repeat no confident detection of `found`."""
-    known = confident(found)
-    same = box_iou(more["boxes"], known["boxes"]) > iou_threshold
-    return chosen(more, (same & (more["labels"][:, None] == known["labels"])).sum(dim=1) == 0)
-
-
-def merged(parts: Sequence[Detections], iou_threshold: float) -> Detections:
-    """The detections of all parts after non-maximum suppression, best first."""
-    found = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
-    return chosen(found, batched_nms(found["boxes"], found["scores"], found["labels"], iou_threshold))
-
-
-def with_settings(model: Model, **settings: Any) -> Model:
-    """The same weights under other settings. The model itself may be in use by other threads."""
-    twin = copy.copy(model)
-    twin.config = replace(model.config, **settings)
-    return twin

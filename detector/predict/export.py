@@ -7,18 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from detector.errors import DetectorError
-from detector.model.config import MIN_SHOWN_SCORE
-from detector.model.rcnn import RCNN, Detections, FasterRCNN
-from detector.model.selection import PaddedDetections
-from detector.predict.crowds import (
-    MIN_OBJECTNESS,
-    chosen,
-    confident,
-    is_crowd,
-    merged,
-    unknown,
-    with_settings,
-)
+from detector.model.rcnn import RCNN, FasterRCNN
+from detector.predict.counting import chosen, merged, reaching, reported, within_limit
+from detector.predict.crowds import Search
 from detector.predict.export_input import Preprocessing
 from detector.predict.inference import Scale
 
@@ -29,7 +20,7 @@ OPSET = 18  # the first whose Resize can antialias
 OUTPUTS = {
     "boxes": "float32 [N, 4], as x1, y1, x2, y2 in the input's pixels",
     "labels": "int64 [N], from 1: label i is classes[i - 1]",
-    "scores": "float32 [N], from 0 to 1 and best first",
+    "scores": "float32 [N], best first: count those that reach thresholds[label - 1]",
 }
 NOT_DONE = (
     "It runs each image whole and at one scale: unlike `rcnn detect`, it cuts no tiles and tries no other "
@@ -51,34 +42,19 @@ class Graph(nn.Module):
 
     def forward(self, image: Tensor, batch: Tensor, further: Tensor) -> tuple[Tensor, ...]:
         """`OUTPUTS`, then the values for `batch` `[1, 3, h, w]` and the `further` proposals `[1, R, 4]`."""
-        model, config = self.model, self.model.config
+        config = self.model.config
         resized, old, new = self.preprocessing(image, batch)
-        features, sizes = model.features(batch, new[None]), new[None]
-        anchors, logits, deltas = model.rpn(features)
-        usual, count = model.propose(anchors, logits, deltas, sizes)
-        unlimited = with_settings(model, max_detections=usual.shape[1] * min(len(config.classes), 100))
-        found = _unpadded(unlimited.detect(features, sizes, usual, count))
-
-        # As in `detect_all`, the head goes on through the likely proposals that the usual limits cut.
-        crowded = with_settings(
-            model,
-            test_proposals=(2**31 - 1, self.max_proposals),
-            max_detections=self.max_proposals,
-            score_threshold=0.99 * MIN_SHOWN_SCORE,
-        )
-        unlikely = (logits[..., None] <= MIN_OBJECTNESS) & ~is_crowd(found)
-        deltas = deltas.masked_fill(unlikely, -100)  # to boxes too small to keep
-        likely, total = crowded.propose(anchors, logits, deltas, sizes)
-        places = torch.arange(self.max_proposals)
-        rest = likely.index_select(1, ((places >= count) & (places < total)).nonzero()[:, 0])
-        rest = torch.cat([rest, rest.new_zeros(1, 1, 4)], dim=1)  # some nodes refuse an empty list
-        more = _unpadded(crowded.detect(features, sizes, further, (total - count).clamp(min=0)))
-        found = merged([found, unknown(confident(more), found, config.detection_nms)], config.detection_nms)
-
-        sure = (found["scores"] >= MIN_SHOWN_SCORE).sum()
-        limit = torch.where(sure < config.max_detections, config.max_detections, 2 * sure)
-        found = chosen(found, torch.arange(found["scores"].shape[0]) < limit)
+        search = Search(self.model, batch, new[None])
+        found, rest = search.start(self.max_proposals)
+        limits = {"max_detections": self.max_proposals, "score_threshold": search.just_unconfident}
+        more = search.classify(further, new.new_full((1,), further.shape[1] - 1), **limits)
+        found = merged([found, search.new(more, found)], config.detection_nms)
+        found = within_limit(found, config, config.min_scores)
+        # What is left and reaches its class's threshold is then just what `rcnn detect` counts.
+        counted = reported(found, config.min_scores, config.cross_class_nms)
+        found = chosen(found, counted | ~reaching(found, config.min_scores))
         boxes = found["boxes"] / new.flip(0).repeat(2) * old.flip(0).repeat(2)
+        rest = torch.cat([rest, rest.new_zeros(1, 4)])[None]  # some nodes refuse an empty list
         return boxes, found["labels"], found["scores"], resized, rest
 
 
@@ -136,12 +112,6 @@ def to_onnx(model: RCNN, scale: Scale, max_proposals: int) -> "ModelProto":
     return program.model_proto
 
 
-def _unpadded(found: PaddedDetections) -> Detections:
-    """The first image's detections, with no count read into Python."""
-    padded = {"boxes": found.boxes[0], "labels": found.labels[0], "scores": found.scores[0]}
-    return chosen(padded, (found.labels[0] > 0).nonzero()[:, 0])
-
-
 def _metadata(module: Graph) -> dict[str, str]:
     config, factor = module.model.config, module.preprocessing.factor
     inputs, trunk = config.inputs, module.model.trunk
@@ -163,6 +133,7 @@ def _metadata(module: Graph) -> dict[str, str]:
         )
     return {
         "classes": json.dumps(config.classes),
+        "thresholds": json.dumps(config.min_scores),
         "category_ids": json.dumps(config.category_ids),
         "input_dtype": dtype,
         "image": f"{dtype} [height, width, channels], upright, RGB or one grey channel, {values}",

@@ -1,13 +1,11 @@
 """What `detect` does to an image before the network, in a form that becomes ONNX nodes."""
 
-import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detector.data.images.intensity import NOISE_SPAN
+from detector.data.images.intensity import grey_values, own_levels
 from detector.model.config import ModelConfig
 
 
@@ -37,29 +35,14 @@ class Preprocessing(nn.Module):
         old = node("Shape", [image], {"end": 2}, dtype=torch.int64, shape=[2])
         factor = self.lengths if self.factor else (self.lengths / torch.stack([old.min(), old.max()])).min()
         new = (old.double() * factor).round().long().clamp(min=1)
-        values = image.permute(2, 0, 1)[None].float()
+        values = image.float()
         if self.inputs.only_deep:
-            low, high = self.inputs.levels or self._own_levels(values)
-            values = ((values - low) * (255 / (high - low))).nan_to_num().clamp(0, 255).round()
+            levels = self.inputs.levels or own_levels(values, self.inputs.greys, torch)
+            values = grey_values(values, levels).float().nan_to_num().round()
+        values = values.permute(2, 0, 1)[None]
         # Unless what lies outside is excluded, onnxruntime weighs the edge more than torch and Pillow do.
         options: dict[str, Any] = {"mode": "linear", "antialias": 1, "exclude_outside": 1, "axes": [2, 3]}
         shape = (*values.shape[:2], *like.shape[2:])
         values = node("Resize", [values, None, None, new], options, dtype=values.dtype, shape=shape) / 255
         rgb = node("Expand", [values, torch.tensor([1, 3, 1, 1])], dtype=values.dtype, shape=like.shape)
         return rgb, old, new
-
-    def _own_levels(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The stretch by `intensity.value_range`, for a model that found no common range."""
-        most, least = (
-            F.max_pool2d(torch.where(values.isfinite(), sign * values, math.inf), 3).min() * sign
-            for sign in (1, -1)
-        )
-        rows = values[:, :, :: max(values.shape[2] // 64, 1)]
-        steps = (rows[..., 1:] - rows[..., :-1]).abs().flatten()
-        steps = torch.where(steps.isfinite(), steps, math.inf)
-        count = steps.isfinite().sum()
-        noise = steps.sort().values[torch.stack([(count - 1) // 2, count // 2])].mean()
-        low, span = most.minimum(least), (most - least).abs().maximum(NOISE_SPAN * noise)
-        dark, bright = self.inputs.greys or (0, 255)
-        step = torch.where(span > 0, span, 1.0) / (bright - dark)
-        return low - dark * step, low + (255 - dark) * step

@@ -1,6 +1,7 @@
 """Running a model on one image."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -8,17 +9,16 @@ from PIL import Image
 
 from detector.data.images import ImageSource, as_pixels
 from detector.data.images.intensity import to_8_bits
-from detector.model.config import MIN_SHOWN_SCORE
 from detector.model.rcnn import RCNN, Detections
 from detector.model.transforms import input_scale
-from detector.predict.crowds import chosen, confident
+from detector.predict.counting import chosen, reported, within_limit
 from detector.predict.scale import choose_scale
 from detector.predict.tiles import View
 
 Scale = float | Literal["fit"] | None
 
 
-def detect(model: RCNN, image: ImageSource, scale: Scale = None) -> Detections:
+def detect(model: RCNN, image: ImageSource, scale: Scale = None, *, counted: bool = False) -> Detections:
     """The `boxes`, `labels` and `scores` that a model in eval mode finds, on the CPU and best first.
 
     Args:
@@ -26,17 +26,20 @@ def detect(model: RCNN, image: ImageSource, scale: Scale = None) -> Detections:
             Boxes are in its upright pixels.
         scale: the factor that brings its objects to their size in the training images: 1 for a wider field,
             0.5 for a picture twice as sharp. "fit" brings the image to their size. By default it is found.
+        counted: give only the objects that `rcnn detect` counts, and not all down to the score threshold.
     """
-    return examine(model, to_8_bits(as_pixels(image), model.config.inputs, warn=True), scale)[0]
+    config = model.config
+    found = examine(model, to_8_bits(as_pixels(image), config.inputs, warn=True), scale)[0]
+    return chosen(found, reported(found, config.min_scores, config.cross_class_nms)) if counted else found
 
 
 @torch.no_grad()
 def examine(
-    model: RCNN, image: Image.Image, scale: Scale = None, min_score: float = MIN_SHOWN_SCORE
+    model: RCNN, image: Image.Image, scale: Scale = None, min_scores: Sequence[float] = ()
 ) -> tuple[Detections, float]:
     """`detect` for an image that is already in the model's 8 bits, and the scale that was taken.
 
-    No detection that scores `min_score` is cut. Weaker ones are kept within a limit.
+    No detection is cut that is confident or reaches its class's score in `min_scores`.
     """
     if scale not in (None, "fit") and (isinstance(scale, str) or not 0 < scale < math.inf):
         raise ValueError(f"scale must be a positive number or 'fit', got {scale!r}")
@@ -49,6 +52,4 @@ def examine(
     else:
         factor = scale * trained
     found = View(model, image, factor).detect()
-    limit, sure = config.max_detections, len(confident(found)["scores"])
-    wanted = len(confident(found, min_score)["scores"])
-    return chosen(found, slice(max(limit if sure < limit else 2 * sure, wanted))), factor / trained
+    return within_limit(found, config, min_scores or config.min_scores), factor / trained

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from detector.data.labels.formats.coco_file import CocoFile
 from detector.data.labels.pairing import best_matches, key
 from detector.errors import DetectorError
 from detector.model.config import ModelConfig
-from detector.predict.folder import Result
-from detector.text import counted
+from detector.predict.lists import Result
+from detector.text import counted, fold
 
 
 def give_ids(
@@ -55,15 +55,23 @@ def _number(results: Sequence[Result], earlier: Sequence[Result]) -> None:
         result.image_id = number
 
 
+def _endings(path: PurePath) -> list[tuple[str, ...]]:
+    """A name with all its folders, then ever fewer. An index of these tells many namesakes apart at once."""
+    parts = key(path), *map(fold, reversed(path.parent.parts))
+    return [parts[:length] for length in range(len(parts), 0, -1)]
+
+
 def _look_up(results: Sequence[Result], earlier: Sequence[Result], file: CocoFile, coco: Path) -> None:
     listed = defaultdict(list)
     for name in file.images:
-        listed[key(name)].append(name)
+        for ending in _endings(name):
+            listed[ending].append(name)
     owners = {str(result.image_id): result for result in earlier}
     faults = []
     for result in results:
         path = Path(result.file)
-        names = best_matches(path.absolute(), listed.get(key(path), []))
+        nearest = next((listed[ending] for ending in _endings(path.absolute()) if ending in listed), [])
+        names = best_matches(path.absolute(), nearest)
         if len(names) != 1:
             faults.append(f"{path}: {'could be ' + ' or '.join(map(str, names)) if names else 'not listed'}")
             continue

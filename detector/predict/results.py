@@ -1,27 +1,33 @@
 """The work of `rcnn detect`: each image with its boxes drawn, the detections as JSON, and their counts."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
 from filelock import FileLock
+from PIL import Image
 from tqdm import tqdm
 
 from detector.atomic import remove_partial_files, write_atomically
 from detector.data.images import SUFFIXES, drawing_bytes, pages, read_pixels
 from detector.data.images.intensity import to_8_bits
 from detector.errors import DetectorError
-from detector.model.config import MIN_SHOWN_SCORE
+from detector.migrations.results import mark_drawings
 from detector.model.rcnn import RCNN, Detections
-from detector.predict.counts import counts_csv
-from detector.predict.crowds import confident
+from detector.predict.counting import chosen, reported
 from detector.predict.draw import draw_detections
-from detector.predict.folder import LOCK_NAME, Record, Result, ResultsFolder
+from detector.predict.folder import INDEX_NAME, LOCK_NAME, ResultsFolder
 from detector.predict.inference import Scale, examine
+from detector.predict.lists import Result
 from detector.predict.result_ids import give_ids
 from detector.proposals import search_ahead
 from detector.text import fold
+
+AP_SCORE = 0.01  # a score as low as this asks for every detection, as AP needs, and not for counts
 
 
 @dataclass
@@ -29,32 +35,54 @@ class Report:
     """What one run did."""
 
     scales: list[float] = field(default_factory=list)  # of each image that was drawn
-    failures: list[str] = field(default_factory=list)  # a message for each that could not be read
+    failures: list[str] = field(default_factory=list)  # a message for each that could not be done
     listed: int = 0  # the images in the folder's lists, with those of earlier runs
+
+    @contextmanager
+    def noting_failure(self, file: str | Path) -> Iterator[None]:
+        """Whatever goes wrong with one file, the others are still done."""
+        try:
+            yield
+        except DetectorError as error:
+            self.failures.append(str(error))
+        except Exception as error:  # encoders, the file system and a lack of memory share no base class
+            self.failures.append(f"{file}: {str(error) or type(error).__name__}")
 
 
 def write_report(
     model: RCNN,
     paths: Sequence[Path],
     out: Path,
-    min_score: float = MIN_SHOWN_SCORE,
+    min_score: float | None = None,
     scale: Scale = None,
     coco: Path | None = None,
 ) -> Report:
-    """Detect in every page of each image, and add what scores `min_score` or more to the results in `out`."""
+    """Add the objects in every page of each image to `out`. `min_score` replaces the model's thresholds."""
     report, config = Report(), model.config
+    min_scores = config.min_scores if min_score is None else [min_score] * len(config.classes)
+    cross_class_nms = config.cross_class_nms if min_score is None or min_score > AP_SCORE else None
     work: list[tuple[Path, int, int | None]] = []
     for path in paths:
-        try:
+        with report.noting_failure(path):
             indices = pages(path)
-        except DetectorError as error:
-            report.failures.append(str(error))
-        else:
             work += [(path, index, n if len(indices) > 1 else None) for n, index in enumerate(indices, 1)]
     out.mkdir(parents=True, exist_ok=True)
     if not work:
         return report
-    with FileLock(out / LOCK_NAME):
+
+    def read(path: Path, index: int) -> Image.Image:
+        return to_8_bits(read_pixels(path, index)[0], config.inputs, warn=True)
+
+    def write(result: Result, image: Image.Image, found: Detections, used: float) -> None:
+        with report.noting_failure(f"{result.file}: cannot write its drawing"):
+            draw_detections(image, found, config.classes)
+            write_atomically(out / result.drawing, drawing_bytes(image, Path(result.drawing).suffix))
+            result.record(found, categories)
+            folder.results[result.drawing] = result
+            report.scales.append(used)
+
+    # While the model runs, a second thread writes the last image and reads the next. No signal interrupts it.
+    with FileLock(out / LOCK_NAME), ThreadPoolExecutor(1) as files:
         folder = ResultsFolder(out)
         results = [
             Result(str(path), folder.places(path), page, classes=list(config.classes))
@@ -64,29 +92,22 @@ def write_report(
         others = [result for name, result in folder.results.items() if name not in replaced]
         categories = give_ids(results, others, config, coco)
         remove_partial_files(out)
-        folder.mark_drawings()
+        if not (out / INDEX_NAME).exists():
+            mark_drawings(out)
         if not config.has_rpn:
             search_ahead([path for path, _, page in work if page is None], config.inputs)
+        reads = (files.submit(read, path, index) for path, index, _ in work)
+        ahead = next(reads)
         try:
-            progress = tqdm(work, desc="detecting", unit="image", disable=None)
-            for (path, index, _), result in zip(progress, results, strict=True):
-                try:
-                    image = to_8_bits(read_pixels(path, index)[0], config.inputs, warn=True)
-                    found, used = examine(model, image, scale, min_score)
-                except DetectorError as error:
-                    report.failures.append(str(error))
-                    continue
-                found = confident(found, min_score)
-                image = draw_detections(image, found, config.classes)
-                write_atomically(out / result.drawing, drawing_bytes(image, Path(result.drawing).suffix))
-                del image  # before the next is decoded
-                result.records = _records(found, result, categories)
-                folder.results[result.drawing] = result
-                report.scales.append(used)
+            for result in tqdm(results, desc="detecting", unit="image", disable=None):
+                image, ahead = ahead, next(reads, ahead)
+                with report.noting_failure(result.file):
+                    found, used = examine(model, image.result(), scale, min_scores)
+                    found = chosen(found, reported(found, min_scores, cross_class_nms))
+                    files.submit(write, result, image.result(), found, used)
         finally:
             # Also after Ctrl-C, so that the drawings never stand without their lists.
-            if report.scales:
-                folder.save(counts_csv(list(folder.results.values())))
+            files.submit(lambda: folder.save() if report.scales else None).result()
     report.listed = len(folder.results)
     return report
 
@@ -96,10 +117,11 @@ def output_names(paths: Sequence[Path], used: Iterable[str] = ()) -> list[str]:
     own = [Path(path.name if path.suffix.lower() in SUFFIXES else f"{path.name}.png") for path in paths]
     used, reserved = set(map(fold, used)), {fold(name.name) for name in own}
     names = []
+    numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(2))  # each name goes on from its last
     for path in own:
         name = path.name
         if fold(name) in used:
-            numbered = (f"{path.stem}-{number}{path.suffix}" for number in count(2))
+            numbered = (f"{path.stem}-{number}{path.suffix}" for number in numbers[fold(name)])
             name = next(name for name in numbered if fold(name) not in used and fold(name) not in reserved)
         used.add(fold(name))
         names.append(name)
@@ -128,21 +150,3 @@ def _name_drawings(results: Sequence[Result], folder: ResultsFolder) -> set[str]
     for result in results:
         folder.check_free(result.drawing)
     return replaced
-
-
-def _records(found: Detections, result: Result, categories: Sequence[int]) -> list[Record]:
-    """Detections in COCO's result format, with the class name, the input file and its drawing added."""
-    rows = zip(found["boxes"].tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True)
-    return [
-        {
-            "image_id": result.image_id,
-            "category_id": categories[label - 1],
-            "bbox": [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)],
-            "score": round(score, 5),
-            "category": result.classes[label - 1],
-            "file": result.file,
-            "drawing": result.drawing,
-        }
-        | ({"page": result.page} if result.page else {})
-        for (x1, y1, x2, y2), label, score in rows
-    ]

@@ -13,13 +13,13 @@ from PIL import Image
 from detector.model.config import MIN_SHOWN_SCORE, ModelConfig
 from detector.model.rcnn import RCNN
 from detector.model.transforms import input_scale
-from detector.predict.crowds import confident
-from detector.predict.tiles import TILE, Span, View
+from detector.predict.counting import confident_scores
+from detector.predict.tiles import Span, View
 
 ALIKE = 1.25  # the factor between two scales that training's jitter covers
 STEP = 1.6  # at most this factor lies between the scales that are tried
 PLAIN_ODDS = 1.1  # for a wider field or a sharper picture, against some of both
-FAMILIAR_ODDS = 1.5  # for the training scale, if fields as wide were trained on
+FAMILIAR_ODDS = 1.5  # for the training scale, if both wider and narrower fields were trained on
 WINDOW = 512  # the side of a part, in the model's pixels
 MAX_WINDOWS = 4
 ENOUGH = 8  # confident detections to judge a scale by
@@ -40,11 +40,11 @@ def candidates(config: ModelConfig, size: tuple[int, int]) -> dict[float, float]
     trained, by_size = config.inputs.scale, input_scale(size, config.min_size, config.max_size)
     if trained is None:
         return {by_size: 1}
-    least, most = config.inputs.size_scales or (trained, trained)
-    familiar = least / ALIKE <= by_size <= most * ALIKE
+    sizes = [trained, *(config.inputs.size_scales or ())]
+    familiar = min(sizes) / ALIKE <= by_size <= max(sizes) * ALIKE
     if familiar and not config.inputs.fixed_scale:
         return {by_size: 1}
-    if trained / ALIKE <= by_size <= trained * ALIKE:
+    if any(known / ALIKE <= by_size <= known * ALIKE for known in sizes):
         return {trained: 1}
     steps = math.ceil(abs(math.log(by_size / trained, STEP)))
     between = dict.fromkeys(np.geomspace(trained, by_size, steps + 1)[1:-1].tolist(), 1.0)
@@ -57,11 +57,15 @@ def _sureness(view: View) -> float:
     The number of detections says little, as pieces of objects outnumber objects. The area that they cover
     counts slightly, so that one lucky detection does not outweigh a full field.
     """
+    # These take each class's confident score to 0.5, so that a low threshold is not taken for doubt.
+    powers = math.log(MIN_SHOWN_SCORE) / torch.tensor(confident_scores(view.model.config)).log()
     scores, areas, seen = torch.zeros(0), torch.zeros(0), 0
     for x, y in _windows(view)[:MAX_WINDOWS]:
-        found = confident(view.detect_in(x, y), DOUBTFUL_SCORE)
-        scores = torch.cat([scores, found["scores"]])
-        areas = torch.cat([areas, (found["boxes"][:, 2:] - found["boxes"][:, :2]).prod(dim=1)])
+        found = view.detect_in(x, y)
+        raised = found["scores"] ** powers[found["labels"] - 1]
+        boxes = found["boxes"][raised >= DOUBTFUL_SCORE]
+        scores = torch.cat([scores, raised[raised >= DOUBTFUL_SCORE]])
+        areas = torch.cat([areas, (boxes[:, 2:] - boxes[:, :2]).prod(dim=1)])
         seen += (x.stop - x.start) * (y.stop - y.start)
         if (scores >= MIN_SHOWN_SCORE).sum() >= ENOUGH:
             break
@@ -73,7 +77,7 @@ def _sureness(view: View) -> float:
 
 def _windows(view: View) -> list[tuple[Span, Span]]:
     """Parts that cover the view, from the one with the most contrast, where objects are likeliest."""
-    side = min(max(WINDOW, 1.5 * (view.model.config.inputs.longest_side or 0)), TILE)
+    side = min(max(WINDOW, 1.5 * (view.model.config.inputs.longest_side or 0)), 2 * WINDOW)
     columns, rows = (
         np.linspace(0, length, max(round(length / side), 1) + 1).round().astype(int).tolist()
         for length in (view.width, view.height)

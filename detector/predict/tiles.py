@@ -15,16 +15,16 @@ from detector.data.images import to_tensor
 from detector.model.config import ModelConfig
 from detector.model.rcnn import RCNN, Detections
 from detector.model.transforms import resize_boxes
-from detector.predict.crowds import chosen, detect_all, merged
+from detector.predict.counting import chosen, merged
+from detector.predict.crowds import detect_all
 
 # Lengths are in the model's pixels.
-TILE = 1024  # the side of a tile, which grows to hold large objects
 MAX_MARGIN = 576
-MIN_CORE = 384
+MAX_INSET = 640  # a tile grows once its two margins would take more than this from its core
 CONTEXT = 48  # around the largest object
 SLACK = 0.25  # of a box's side: how far its centre may lie outside the core of the tile that reports it
 GRID = 32  # tiles start at multiples of this, so that all of them cut the image into the same cells
-WHOLE_PIXELS = 1280**2
+WHOLE = 1.25  # an image runs whole up to the area of a square of this many tiles a side
 UNFITTED_WHOLE_PIXELS = 1344 * 2688  # the most that models with no fitted scale were trained for
 
 
@@ -47,12 +47,14 @@ class View:
     def detect(self) -> Detections:
         """All that is found, in the image's own pixels."""
         config = self.model.config
-        if self.width * self.height <= (WHOLE_PIXELS if config.inputs.scale else UNFITTED_WHOLE_PIXELS):
+        tile = config.inputs.tile
+        most = (WHOLE * tile) ** 2 if config.inputs.scale else UNFITTED_WHOLE_PIXELS
+        if self.width * self.height <= most:
             found = detect_all(self.model, self._whole(), self.image)
         else:
             margin = tile_margin(config)
-            tiles = product(spans(self.width, margin), spans(self.height, margin))
-            found = merged([self.detect_in(*tile) for tile in tiles], config.detection_nms)
+            tiles = product(spans(self.width, tile, margin), spans(self.height, tile, margin))
+            found = merged([self.detect_in(x, y) for x, y in tiles], config.detection_nms)
         return found | {
             "boxes": resize_boxes(found["boxes"], (self.height, self.width), self.image.size[::-1])
         }
@@ -91,10 +93,10 @@ def tile_margin(config: ModelConfig) -> int:
     return min(GRID * math.ceil((longest / 2 + CONTEXT) / GRID), MAX_MARGIN)
 
 
-def spans(length: int, margin: int) -> Sequence[Span]:
+def spans(length: int, tile: int, margin: int) -> Sequence[Span]:
     """The fewest tiles of equal cores that cover an axis."""
     inner = length - 2 * margin  # the tiles at the ends need no outer margin
-    count = max(math.ceil(inner / max(TILE - 2 * margin, MIN_CORE)), 1)
+    count = max(math.ceil(inner / (tile - min(2 * margin, MAX_INSET))), 1)
     seams = [margin + GRID * round(i * inner / count / GRID) for i in range(1, count)]
     return [
         Span(max(start - margin, 0), min(stop + margin, length), start, stop)

@@ -23,6 +23,7 @@ LARGE_SHARE = 1 / 3  # of an image's short side
 LEAST_SIZE = 192  # in place of the first of those, for large objects
 MAX_ZOOM = 4  # beyond those sizes, images are enlarged by at most this
 MAX_ASPECT = 2  # max_size over min_size
+TILE = 2048  # large, because the margins between tiles are computed twice
 CLEARLY_LESS = 0.01  # between two variances of the logarithm of the objects' size
 
 
@@ -51,7 +52,8 @@ def fit_scale(dataset: Dataset, min_size: int | None = None, scale: float | None
         fit_levels(dataset),
         scale=typical * min_size,
         fixed_scale=bool(fixed),
-        size_scales=(float(shares.min()) * min_size, float(shares.max()) * min_size),
+        size_scales=_thinned(shares * min_size),
+        tile=TILE,
         longest_side=float(max(width.max(), height.max())) * min_size,
     )
     return {"min_size": min_size, "max_size": min_size * MAX_ASPECT, "inputs": inputs}
@@ -85,6 +87,12 @@ def box_sides(dataset: Dataset, config: ModelConfig) -> tuple[NDArray[Any], NDAr
 def quantiles(values: NDArray[Any], weights: NDArray[Any], shares: tuple[float, ...]) -> list[float]:
     order = np.argsort(values)
     return np.interp(shares, np.cumsum(weights[order]) / weights.sum(), values[order]).tolist()
+
+
+def _thinned(scales: NDArray[Any]) -> tuple[float, ...]:
+    """The least and the greatest, and one for each step of a tenth between them that has any."""
+    steps = np.unique(np.log(scales).round(1), return_index=True)[1]
+    return tuple(np.unique([scales.min(), *scales[steps], scales.max()]).tolist())
 
 
 def _sides(

@@ -78,7 +78,7 @@ def test_an_object_on_a_seam_is_found_once_and_whole(monkeypatch, side, pitch, s
 def test_tiles_are_bounded_aligned_and_cover_the_image():
     for margin in (64, 320, tiles.MAX_MARGIN):
         for length in (1, 1024, 1025, 1700, 12801):
-            spans = tiles.spans(length, margin)
+            spans = tiles.spans(length, 1024, margin)
             assert [0, *(s.core_stop for s in spans)] == [*(s.core_start for s in spans), length]
             assert all(s.start % tiles.GRID == 0 and 0 < s.stop - s.start <= 1700 for s in spans)
 
@@ -127,9 +127,9 @@ def test_a_scale_must_be_positive(model, scale):
 def test_no_limit_cuts_a_crowd(model, monkeypatch, proposals, objectness):
     """Every anchor is an object here, and none overlaps another."""
 
-    def believe(self, features, sizes, proposals, counts):
+    def believe(self, features, sizes, proposals, counts, **limits):
         scores = torch.full((*proposals.shape[:2], 1), 0.9)
-        return best_detections(proposals[:, :, None], scores, sizes, self.config)
+        return best_detections(proposals[:, :, None], scores, sizes, replace(self.config, **limits))
 
     limits = {"test_proposals": (200, proposals), "max_detections": 20}
     sizes = {"anchor_sizes": (12.0,), "aspect_ratios": (1.0,), "min_size": 640, "max_size": 640}
@@ -184,7 +184,8 @@ def test_outlines_and_captions_leave_small_objects_visible(pitch):
     corners = torch.cartesian_prod(torch.arange(6), torch.arange(6)) * pitch + 100
     boxes = torch.cat([corners, corners + 20], dim=1)
     found = {"boxes": boxes.float(), "labels": torch.ones(36).long(), "scores": torch.ones(36)}
-    drawn = np.asarray(draw_detections(image, found, ["cell"]).getchannel(2)) > 0
+    draw_detections(image, found, ["cell"])
+    drawn = np.asarray(image.getchannel(2)) > 0
     for x1, y1, x2, y2 in boxes.tolist():
         assert drawn[y1:y2, x1].all()
         assert drawn[y1 + 1 : y2, x1 + 1 : x2].mean() <= 0.15

@@ -4,7 +4,6 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from detector.cli.arguments import number
-from detector.model.config import MIN_SHOWN_SCORE
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,8 +11,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("model", metavar="MODEL", type=Path, help="a model file, or its run folder")
     add("images", metavar="IMAGE", type=Path, nargs="+", help="image files, or folders of them")
     add("--out", metavar="DIR", type=Path, required=True, help="the folder to add the results to")
-    text = "leave out detections that score less (default: %(default)s)"
-    add("--min-score", metavar="S", type=number(float, 0, 1), default=MIN_SHOWN_SCORE, help=text)
+    text = "leave out detections that score less (default: the model's threshold for each class)"
+    add("--min-score", metavar="S", type=number(float, 0, 1), help=text)
     add("--coco", metavar="FILE", type=Path, help="a COCO JSON file to take image and category ids from")
     text = (
         "the factor that brings objects to their size in the training images: 1 for a wider field, 0.5 for a "

@@ -1,6 +1,13 @@
-"""From pixels of any depth to the 8-bit RGB that a model sees."""
+"""From pixels of any depth to the 8-bit RGB that a model sees.
 
+`rcnn export` traces the functions that take `xp` with torch in place of NumPy. So they, and `grey_values`,
+use only what both libraries have, and never branch on a value.
+"""
+
+import math
 import warnings
+from functools import reduce
+from types import ModuleType
 from typing import Any, Protocol
 
 import numpy as np
@@ -36,9 +43,8 @@ def to_8_bits(pixels: Pixels, fitted: Intensity | None = None, warn: bool = Fals
         return pixels
     values, doubt = np.asarray(pixels), None
     if (levels := _known_levels(values, fitted)) is None:
-        (low, high), (dark, bright) = value_range(values), (fitted and fitted.greys) or (0, 255)
-        step = (high - low) / (bright - dark)
-        levels = low - dark * step, high + (255 - bright) * step
+        black, white = own_levels(values, fitted.greys if fitted else None)
+        levels = float(black), float(white)
         if fitted and (fitted.levels or not fitted.only_deep):
             doubt = "hold other values than the training images, so each was stretched by its own range"
     elif fitted and not fitted.greys and np.ptp(sampled(values)) < levels[1] / 8:
@@ -54,7 +60,7 @@ def between(values: NDArray[Any], levels: Range) -> Image.Image:
     for top in range(0, len(values), BAND):
         band = values[top : top + BAND].astype(np.result_type(values, np.float32))
         with np.errstate(over="ignore", invalid="ignore"):
-            grey = ((band - levels[0]) * (255 / (levels[1] - levels[0]))).clip(0, 255)
+            grey = grey_values(band, levels)
             if values.shape[2] == 4:
                 opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
                 grey = 255 - (255 - grey) * (band[..., 3:] / opaque).clip(0, 1)
@@ -62,35 +68,49 @@ def between(values: NDArray[Any], levels: Range) -> Image.Image:
     return Image.fromarray(result[..., 0] if values.shape[2] == 1 else result[..., :3]).convert("RGB")
 
 
-def value_range(values: NDArray[Any]) -> Range:
+def grey_values(values: Any, levels: tuple[Any, Any]) -> Any:
+    """Values from 0 at the first level to 255 at the second."""
+    return ((values - levels[0]) * (255 / (levels[1] - levels[0]))).clip(0, 255)
+
+
+def own_levels(values: Any, greys: Range | None, xp: ModuleType = np) -> tuple[Any, Any]:
+    """The levels that take an image's `value_range` to `greys`."""
+    (low, high), (dark, bright) = value_range(values, xp), greys or (0, 255)
+    step = (high - low) / (bright - dark)
+    return low - dark * step, high + (255 - bright) * step
+
+
+def value_range(values: Any, xp: ModuleType = np) -> tuple[Any, Any]:
     """The darkest and the brightest that a patch of 3×3 pixels gets.
 
     Hot pixels and dead columns do not count. A few small objects do, which a percentile would miss.
     """
+
+    def wide(array: Any, missing: float = math.inf) -> Any:
+        array = xp.asarray(array, dtype=xp.float64)
+        return xp.where(xp.isfinite(array), array, missing)
+
     colours, side = values[..., :3], min(3, *values.shape[:2])
-    height, width = (length // side * side for length in values.shape[:2])
-    first, *others = (colours[y:height:side, x:width:side] for y in range(side) for x in range(side))
-    least, most = first.copy(), first.copy()
-    for other in others:
-        np.minimum(least, other, out=least)
-        np.maximum(most, other, out=most)
-    low, high = sorted([float(finite(most).min()), float(finite(least).max())])
-    rows = colours[:: max(len(values) // 64, 1)].astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        noise = float(np.median(finite(abs(np.diff(rows, axis=1)))))  # about one deviation
-    return low, low + (max(high - low, NOISE_SPAN * noise) or abs(low) or 1)
+    height, width, channels = colours.shape[0] // side, colours.shape[1] // side, colours.shape[2]
+    patches = colours[: height * side, : width * side].reshape(height, side, width, side, channels)
+    pixels = [patches[:, y, :, x] for y in range(side) for x in range(side)]
+    most, least = reduce(xp.maximum, pixels), reduce(xp.minimum, pixels)
+    ends = xp.stack([wide(most).min(), wide(least, -math.inf).max()])
+    low, high = wide(ends, 0).min(), wide(ends, 0).max()
+    # The median step between neighbours is about one deviation of the noise. Missing steps sort last.
+    rows = wide(colours[:: max(values.shape[0] // 64, 1)], math.nan)
+    steps = wide(xp.concatenate([abs(rows[:, 1:] - rows[:, :-1]).flatten(), low[None] * math.nan]))
+    count = xp.isfinite(steps).sum()
+    noise = wide(steps[steps.argsort()[xp.stack([(count - 1) // 2, count // 2])]].mean(), 0)
+    span = xp.maximum(high - low, NOISE_SPAN * noise)
+    return low, low + xp.where(span > 0, span, xp.where(low != 0, abs(low), 1))
 
 
 def sampled(values: NDArray[Any], side: int = 256) -> NDArray[np.float64]:
-    """The finite values on a grid of about `side` points a side."""
+    """The finite values on a grid of about `side` points a side, or a single 0 if there is none."""
     rows, columns = (max(length // side, 1) for length in values.shape[:2])
-    return finite(values[::rows, ::columns, :3]).astype(np.float64)
-
-
-def finite(values: NDArray[Any]) -> NDArray[Any]:
-    """The finite values in a row, or a single 0 if there is none."""
-    kept = values[np.isfinite(values)]
-    return kept if kept.size else np.zeros(1)
+    grid = values[::rows, ::columns, :3].astype(np.float64)
+    return grid[np.isfinite(grid)] if np.isfinite(grid).any() else np.zeros(1)
 
 
 def _known_levels(values: NDArray[Any], fitted: Intensity | None) -> Range | None:
