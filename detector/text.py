@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 # Control characters, line and direction marks, and the stand-ins for bytes that are not UTF-8.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -30,6 +31,12 @@ def printable_lines(text: str) -> str:
 def counted(count: int, noun: str) -> str:
     """Such as "1 box" or "2 boxes"."""
     return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('x') else 's'}"
+
+
+def some(items: Sequence[object], most: int = 3) -> str:
+    """Such as "a, b, c and 4 others"."""
+    named = ", ".join(map(str, items[:most]))
+    return f"{named} and {counted(len(items) - most, 'other')}" if len(items) > most else named
 
 
 def table(rows: list[list[str]]) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from detector.cli.notes import say
 from detector.data.images import SUFFIXES, is_drawing
 from detector.data.images.walk import walk, with_suffix
+from detector.data.labels.formats.coco_file import CocoFile
 from detector.devices import pick_device
 from detector.errors import DetectorError
 from detector.migrations.results import unmarked_drawings
@@ -24,11 +25,12 @@ from detector.text import counted, printable
 def run(args: Namespace) -> None:
     """Draw the detections of each image, and add them to the folder's lists."""
     paths = _images(args.images)
+    coco = CocoFile(args.coco, args.encoding) if args.coco else None
     model = load_model(args.model, pick_device(args.device))
     if args.min_score is not None and args.min_score < model.config.score_threshold:
         model.config = replace(model.config, score_threshold=args.min_score)
     with _stopping_as_on_ctrl_c():
-        report = write_report(model, paths, args.out, args.min_score, args.scale, args.coco)
+        report = write_report(model, paths, args.out, args.min_score, args.scale, coco)
     if model.config.inputs.scale and args.scale is None and any(not 0.75 < s < 1.33 for s in report.scales):
         scales = Counter(f"{scale:.2g}" for scale in report.scales).most_common(5)
         used = ", ".join(f"{scale} for {counted(images, 'image')}" for scale, images in scales)

@@ -21,7 +21,7 @@ def run(args: Namespace) -> None:
     """Print the figures, and draw the pictures that are asked for."""
     pictures = _pictures(args)
     model = load_model(args.model, pick_device(args.device))
-    dataset = read_split(args.data, args.split, model.trained_on)
+    dataset = read_split(args.data, args.split, model.trained_on, args.encoding)
     say_notes(dataset)
     if dataset.held_out is None:
         say(f"the model does not record its training images, so '{dataset.split}' may not be held out")

@@ -16,8 +16,9 @@ from detector.cli.notes import say, say_notes
 from detector.cli.validation import Validator
 from detector.data import Dataset, read_training_data
 from detector.data.fingerprints import file_fingerprint, fingerprints, unseen
+from detector.data.labels.reading import Encoding
 from detector.errors import DetectorError
-from detector.migrations.runs import plan_as_begun, read_as_begun, run_version
+from detector.migrations.runs import decode_as_begun, plan_as_begun, read_as_begun, run_version
 from detector.model.config import ModelConfig
 from detector.model.file import MODEL_NAME, load_model, save_model
 from detector.model.rcnn import RCNN, build_model
@@ -167,7 +168,8 @@ def _load_init(out: Path, options: dict[str, Any]) -> RCNN:
 def _start(args: Namespace, options: dict[str, Any], init: RCNN | None) -> Setup:
     if args.resume:
         say(f"{args.out} has no checkpoint yet, so the run starts from its first step")
-    dataset, validation = _read(args.data, args.split)
+    encoding = args.encoding or "utf-8"
+    dataset, validation = _read(args.data, args.split, encoding)
     config, schedule = make_recipe(dataset, options, place()[1], init.config if init else None)
     torch.manual_seed(schedule.seed)
     model = continued_model(init, config) if init else build_model(config, pretrained=not args.from_scratch)
@@ -180,6 +182,7 @@ def _start(args: Namespace, options: dict[str, Any], init: RCNN | None) -> Setup
         "held_out": [file_fingerprint(sample.path) for sample in held_out],
         "no_hold_out": bool(args.no_hold_out),
         "split": args.split,
+        "encoding": encoding,
         "preset": args.preset or "default",
         "from_scratch": bool(args.from_scratch),
         "init": options.get("init"),
@@ -208,11 +211,14 @@ def _resume(args: Namespace, options: dict[str, Any]) -> Setup:
         raise DetectorError(f"cannot resume {args.out}: it was started with {'; '.join(changes)}")
     root = args.data or Path(settings["data"])
     split = args.split or settings["split"]
+    if args.encoding:  # the digest tells whether it gives the same names
+        settings["encoding"] = args.encoding
+    encoding = settings.get("encoding", decode_as_begun)
     if run_version(settings) == 1:
-        dataset, validation = read_as_begun(root, split, model.trained_on, model.config.classes)
+        dataset, validation = read_as_begun(root, split, model.trained_on, model.config.classes, encoding)
         say_notes(dataset)
     else:
-        dataset, validation = _read(root, split)
+        dataset, validation = _read(root, split, encoding)
         if data_digest(dataset) != settings["digest"]:
             raise DetectorError(
                 f"cannot resume {args.out}: the training images or boxes in {root} have changed"
@@ -228,8 +234,8 @@ def _resume(args: Namespace, options: dict[str, Any]) -> Setup:
     return record, model, schedule, dataset, validation
 
 
-def _read(root: Path, split: str | None) -> tuple[Dataset, Dataset | None]:
-    splits = read_training_data(root, split)
+def _read(root: Path, split: str | None, encoding: Encoding) -> tuple[Dataset, Dataset | None]:
+    splits = read_training_data(root, split, encoding)
     for dataset in filter(None, splits):
         say_notes(dataset)
     return splits

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from detector.data.fingerprints import file_fingerprint, unseen
 from detector.data.labels.formats import open_source
+from detector.data.labels.reading import Encoding
 from detector.data.labels.samples import read_samples
 from detector.data.splits import Splits
 from detector.data.types import Dataset, Entry, Sample, Source
@@ -17,35 +18,35 @@ __all__ = ["Dataset", "Sample", "open_splits", "read_split", "read_training_data
 MAX_REPORTED = 20
 
 
-def read_split(root: str | Path, split: str | None = None, trained_on: Set[str] = frozenset()) -> Dataset:
+def read_split(
+    root: str | Path,
+    split: str | None = None,
+    trained_on: Set[str] = frozenset(),
+    encoding: Encoding = "utf-8",
+) -> Dataset:
     """Read one split, by default the best held-out one. A broken file raises `DetectorError`.
 
     `trained_on` is a model's attribute of that name. Without it, no split is known to be held out.
+    `encoding` is that of the label files with no byte-order mark or XML declaration.
     """
-    source, splits = open_splits(root)
+    source, splits = open_splits(root, encoding)
 
     def known(path: Path) -> bool:
         return path.is_file() and file_fingerprint(path) in trained_on
 
     name = splits.best_held_out(known if trained_on else None) if split is None else splits.resolve(split)
-    dataset = _read(splits.entries(name), name, _left_out(source), source.all_notes())
-    total = len(dataset.samples)
-    if not trained_on:
-        overlap = splits.overlap_notes(name)
-    elif seen := total - len(unseen(dataset.samples, trained_on)):
-        overlap = [
-            f"'{name}' is not held out: the model was trained on {seen} of its {counted(total, 'image')}, "
-            "and scores too well on those"
-        ]
-    else:
-        overlap = [splits.alike[name]] if name in splits.alike else []
+    dataset = _read(splits.entries(name), name, source.all_notes())
+    new = unseen(dataset.samples, trained_on) if trained_on else splits.unseen(name, splits.training)
+    overlap = splits.overlap_notes(name, len(dataset.samples) - len(new))
     held_out = False if overlap else True if trained_on else None
     return replace(dataset, notes=[*splits.notes, *overlap, *dataset.notes], held_out=held_out)
 
 
-def read_training_data(root: str | Path, split: str | None = None) -> tuple[Dataset, Dataset | None]:
+def read_training_data(
+    root: str | Path, split: str | None = None, encoding: Encoding = "utf-8"
+) -> tuple[Dataset, Dataset | None]:
     """The split to train on, and the images of the `val` split that it lacks, if there are any."""
-    source, splits = open_splits(root)
+    source, splits = open_splits(root, encoding)
     name = splits.training if split is None else splits.resolve(split)
     if name is None:
         given = sorted(splits.given)
@@ -54,44 +55,38 @@ def read_training_data(root: str | Path, split: str | None = None) -> tuple[Data
         )
     val = "holdout" if "holdout" in splits.given else "val"
     held_out = splits.unseen(val, name) if val in splits.given else []
-    notes = [*splits.notes, *splits.alike.values(), *_left_out(source)]
+    notes = [*splits.notes, *splits.alike.values()]
     if val in splits.given and (seen := len(splits.given[val]) - len(held_out)):
         notes.append(f"'{val}' shares {counted(seen, 'image')} with '{name}'; those are not used to validate")
     datasets, errors = [], []
-    for entries, title, first, last in (
-        (splits.entries(name), name, notes, source.all_notes()),
-        (held_out, val, [], []),
-    ):
+    for part in ((splits.entries(name), name, source.all_notes()), (held_out, val, [])):
         try:
-            datasets.append(_read(entries, title, first, last))
+            datasets.append(_read(*part))
         except DetectorError as error:
             errors.append(str(error))
     if errors:
         raise DetectorError("\n".join(errors))
-    return datasets[0], datasets[1] if held_out else None
+    return replace(datasets[0], notes=[*notes, *datasets[0].notes]), datasets[1] if held_out else None
 
 
-def open_splits(root: str | Path) -> tuple[Source, Splits]:
+def open_splits(root: str | Path, encoding: Encoding = "utf-8") -> tuple[Source, Splits]:
     """Find a data set's files and its splits, without opening any image."""
-    source = open_source(Path(root))
+    source = open_source(Path(root), encoding)
     # Whoever names a val file means all of it.
     return source, Splits(source, divide_val=Path(root).is_dir())
 
 
-def _left_out(source: Source) -> list[str]:
-    count = len(source.unannotated)
-    return [f"skipped {counted(count, 'image')} with no annotation"] if count else []
-
-
-def _read(entries: Sequence[Entry], name: str, first: Sequence[str], last: Sequence[str]) -> Dataset:
+def _read(entries: Sequence[Entry], name: str, notes: Sequence[str]) -> Dataset:
     reading = read_samples(entries, f"reading {name}")
-    if errors := reading.errors:
+    if errors := list(dict.fromkeys(reading.errors)):  # a broken class list fails each of its images
         more = len(errors) - MAX_REPORTED
-        heading = f"cannot read {len(errors)} of the {counted(len(entries), 'image')} of split '{name}':"
+        heading = (
+            f"cannot read {len(reading.errors)} of the {counted(len(entries), 'image')} of split '{name}':"
+        )
         ending = [f"and {more} more, which `rcnn inspect` lists"] if more > 0 else []
         raise DetectorError("\n  ".join([heading, *errors[:MAX_REPORTED], *ending]))
     counts = [f"skipped {counted(len(reading.skipped), 'empty box')} in '{name}'"] if reading.skipped else []
-    notes = [*first, *counts, *reading.notes, *reading.skipped, *last]
+    notes = [*counts, *reading.notes, *notes, *reading.skipped]
     dataset, ids = Dataset(reading.samples, notes, name), _category_ids(entries)
     # Labels in another format may bring classes that have no id.
     return replace(dataset, category_ids=ids) if ids.keys() >= set(dataset.classes) else dataset

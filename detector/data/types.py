@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.errors import DetectorError
-from detector.text import counted
+from detector.text import counted, some
 
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 
@@ -57,7 +57,7 @@ class Label(NamedTuple):
     difficult: bool = False
     crowd: bool = False
     area: float | None = None
-    angle: float = 0  # degrees by which the box is turned about its centre; NaN counts as 0
+    angle: float = 0  # degrees by which the box is rotated about its centre; NaN counts as 0
 
 
 class Labels(NamedTuple):
@@ -80,9 +80,9 @@ class Entry:
     labelled: bool = True  # false if `read` only stands in for labels that its format lacks
 
     @staticmethod
-    def broken(path: Path, reason: str) -> "Entry":
-        """A fault, which stops only the work that needs this entry's split."""
-        return Entry(path, partial(_fail, f"{path}: {reason}"))
+    def broken(path: Path, reason: str | DetectorError) -> "Entry":
+        """A fault, which stops only the work that needs this entry's split. An error names its own file."""
+        return Entry(path, partial(_fail, f"{path}: {reason}" if isinstance(reason, str) else str(reason)))
 
     @staticmethod
     def wanting(image: Path, message: str) -> "Entry":
@@ -98,11 +98,11 @@ def _fail(message: str) -> NoReturn:
 class Source:
     """All that a format's reader found."""
 
-    format: str
+    format: str = ""
     splits: dict[str, list[Entry]] = field(default_factory=dict)
     unsplit: list[Entry] = field(default_factory=list)  # may repeat those in `splits`
     unannotated: list[Path] = field(default_factory=list)  # images that are left out
-    backgrounds: list[Path] = field(default_factory=list)  # images that are read though they have no labels
+    backgrounds: set[Path] = field(default_factory=set)  # images that are read though they have no labels
     notes: list[str] = field(default_factory=list)
 
     def add(self, split: str | None, entries: Sequence[Entry]) -> None:
@@ -111,14 +111,17 @@ class Source:
             (self.splits.setdefault(split, []) if split else self.unsplit).extend(entries)
 
     def all_notes(self) -> list[str]:
-        """`notes`, and one for each image with no labels."""
-        bare = f"read {counted(len(self.backgrounds), 'image')} with no label file as background"
-        return [
-            *self.notes,
-            *([bare] if self.backgrounds else []),
-            *(f"{path}: has no label file" for path in self.backgrounds),
-            *(f"{path}: skipped, as no split has labels for it" for path in self.unannotated),
+        """One note for all the images that are skipped, one for all those with no label file, and `notes`."""
+        bare = {
+            "skipped {} with no annotation": self.unannotated,
+            "read {} with no label file as background": sorted(self.backgrounds),
+        }
+        notes = [
+            f"{text.format(counted(len(paths), 'image'))}: {some(paths)}"
+            for text, paths in bare.items()
+            if paths
         ]
+        return [*notes, *dict.fromkeys(self.notes)]
 
     def entries(self) -> list[Entry]:
         """Each image once."""

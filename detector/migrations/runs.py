@@ -1,14 +1,17 @@
 """Resuming runs of older releases as they began. Such runs hold out no images and fit no thresholds."""
 
+import codecs
 from collections.abc import Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from bs4.dammit import EncodingDetector, UnicodeDammit
 
 from detector.data import open_splits
 from detector.data.fingerprints import file_fingerprint, fingerprints
+from detector.data.labels.reading import Encoding
 from detector.data.labels.samples import read_samples
 from detector.data.types import Dataset, Sample
 from detector.errors import DetectorError
@@ -32,14 +35,21 @@ def plan_as_begun(held_out: Dataset, batches: Batches, processes: int) -> Plan:
     return Plan(scored, even_steps(batches, rounds), chooses=True)
 
 
+def decode_as_begun(content: bytes) -> str:
+    """A run that records no encoding read each label file as it declared, as UTF-8, or as Windows-1252."""
+    encodings = [EncodingDetector.find_declared_encoding(content) or "utf-8", "utf-8", "cp1252"]
+    is_empty = content in (b"", codecs.BOM_UTF8)  # the library would replace characters, and log it
+    return "" if is_empty else UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
+
+
 def read_as_begun(
-    root: Path, split: str | None, trained_on: Set[str], classes: Sequence[str]
+    root: Path, split: str | None, trained_on: Set[str], classes: Sequence[str], encoding: Encoding = "utf-8"
 ) -> tuple[Dataset, Dataset | None]:
     """The images with the fingerprints `trained_on`, with their boxes as read today, and those held out.
 
     Version 1 made other splits, and took boxes as they were written.
     """
-    _, splits = open_splits(root)
+    _, splits = open_splits(root, encoding)
     name = splits.resolve(split or splits.training or "all")
     val = "holdout" if "holdout" in splits.given else "val"
     made = name == "train" and splits.divided

@@ -14,7 +14,7 @@ from detector.text import counted, fold
 
 
 def give_ids(
-    results: Sequence[Result], earlier: Sequence[Result], config: ModelConfig, coco: Path | None
+    results: Sequence[Result], earlier: Sequence[Result], config: ModelConfig, coco: CocoFile | None
 ) -> list[int]:
     """Give each result an image id that no `earlier` one has, and return the ids of the model's classes.
 
@@ -27,9 +27,8 @@ def give_ids(
         _number(results, earlier)
         ids = _joined(kept, own)
     else:
-        file = CocoFile(coco)
-        _look_up(results, earlier, file, coco)
-        ids = dict(file.category_ids) or own
+        _look_up(results, earlier, coco)
+        ids = dict(coco.category_ids) or own
         free = max(ids.values()) + 1
         ids = _joined(ids | {name: ids.get(name, free + i) for i, name in enumerate(config.classes)}, kept)
         for record in records:
@@ -61,9 +60,9 @@ def _endings(path: PurePath) -> list[tuple[str, ...]]:
     return [parts[:length] for length in range(len(parts), 0, -1)]
 
 
-def _look_up(results: Sequence[Result], earlier: Sequence[Result], file: CocoFile, coco: Path) -> None:
+def _look_up(results: Sequence[Result], earlier: Sequence[Result], coco: CocoFile) -> None:
     listed = defaultdict(list)
-    for name in file.images:
+    for name in coco.images:
         for ending in _endings(name):
             listed[ending].append(name)
     owners = {str(result.image_id): result for result in earlier}
@@ -75,10 +74,10 @@ def _look_up(results: Sequence[Result], earlier: Sequence[Result], file: CocoFil
         if len(names) != 1:
             faults.append(f"{path}: {'could be ' + ' or '.join(map(str, names)) if names else 'not listed'}")
             continue
-        result.image_id = file.images[names[0]][0]["id"]
+        result.image_id = coco.images[names[0]][0]["id"]
         if (owner := owners.setdefault(str(result.image_id), result)) is not result:
             faults.append(f"{path}: would share id {result.image_id} with {owner.file} ({owner.drawing})")
     if faults:
         raise DetectorError(
-            "\n  ".join([f"{coco} has no id for {counted(len(faults), 'image')}:", *faults[:20]])
+            "\n  ".join([f"{coco.path} has no id for {counted(len(faults), 'image')}:", *faults[:20]])
         )

@@ -42,7 +42,7 @@ def test_boxes_ids_and_crowds(tmp_path):
     assert a.boxes.tolist() == [[1.5, 2, 60, 10], [1, 2, 11, 22], [3, 4, 9, 7]]
     assert (a.names, a.ignored.tolist(), a.crowd.tolist()) == (("dog", "cat", "dog"), [0, 1, 0], [0, 1, 0])
     assert (a.areas[0], bare.names, dataset.category_ids) == (33, (), {"cat": 0, "dog": 17})
-    for part in ("1 empty box", "1 annotation of image id 99", "unlisted.png: skipped"):
+    for part in ("1 empty box", "1 annotation of image id 99", f"no annotation: {tmp_path}/unlisted.png"):
         assert part in "\n".join(dataset.notes)
 
 

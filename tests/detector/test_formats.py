@@ -84,6 +84,21 @@ def test_cvat_tracks(tmp_path):
     assert read(tmp_path) == {"frame_000007.PNG": [["car", *BOX]]}
 
 
+@pytest.mark.parametrize(
+    ("start", "stills", "expected"), [(0, "0123", 2), (0, "1234", 3), (1, "123", 2), (0, "123", None)]
+)
+def test_stills_that_are_numbered_from_one(tmp_path, start, stills, expected):
+    meta = f"<meta><task><start_frame>{start}</start_frame><stop_frame>3</stop_frame></task></meta>"
+    track = '<track id="0" label="car"><box frame="2" xtl="20" ytl="10" xbr="60" ybr="30"/></track>'
+    files = {"annotations.xml": f"<annotations>{meta}{track}</annotations>"}
+    write(tmp_path, files, [f"images/frame_00000{i}.png" for i in stills])
+    if expected:
+        assert read(tmp_path) == {f"frame_00000{expected}.png": [["car", *BOX]]}
+    else:
+        with pytest.raises(DetectorError, match="could be frame 0 or 1"):
+            read(tmp_path)
+
+
 SIZE = {"original_width": 80, "original_height": 40}
 RECTANGLE = {"x": 25, "y": 25, "width": 50, "height": 50, "rotation": 0}
 REGIONS = [
@@ -128,7 +143,7 @@ def test_label_studio(tmp_path, export, url):
     assert read(tmp_path) == read(tmp_path / "annotations.json") == {"my a.png": objects, "b.png": []}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -147,6 +162,45 @@ def test_tables(tmp_path, text, encoding):
 
 
 HEADER = "image,class,xmin,ymin,xmax,ymax"
+
+
+def task(data, *targets):
+    result = [SIZE | {"from_name": "label", "to_name": name, "value": REGIONS[0]} for name in targets]
+    return {"data": data, "annotations": [{"result": result}]}
+
+
+STORED = task({}, "image")["annotations"][0] | {"id": 1, "task": {"data": {"image": "a.png"}}}
+
+
+def test_a_region_lands_on_the_image_that_it_names(tmp_path):
+    tasks = [task({"image": "a.png", "image2": "b.png"}, "image2")]
+    write(tmp_path, {"b.json": tasks}, [f"{name}.png" for name in "abcd"])
+    assert read(tmp_path) == {"b.png": [["cat", *BOX]]}
+    write(tmp_path, {"b.json": [*tasks, task({"image": "c.png", "image2": "d.png"}, "image")]})
+    assert read(tmp_path) == {"a.png": [], "b.png": [["cat", *BOX]], "c.png": [["cat", *BOX]], "d.png": []}
+
+
+@pytest.mark.parametrize(
+    ("row", "box"),
+    [
+        ('"1,100",200,"1,500.5","1,250"', [1100, 200, 1500.5, 1250]),
+        ('"1.100",200,"1.500,5","1.250"', [1100, 200, 1500.5, 1250]),
+        ('"1,125",200,"1500,5",1250', [1.125, 200, 1500.5, 1250]),
+        ('1.125,200,"1,500.5",1250', [1.125, 200, 1500.5, 1250]),
+    ],
+)
+def test_the_other_numbers_tell_what_a_mark_parts(tmp_path, row, box):
+    write(tmp_path, {"b.csv": f"{HEADER}\na.png,fox,{row}"})
+    Image.new("1", (1600, 1300)).save(tmp_path / "a.png")
+    assert read_split(tmp_path, "all").samples[0].boxes.tolist() == [box]
+
+
+def test_open_images(tmp_path):
+    text = "ImageID,Source,LabelName,Confidence,XMin,XMax,YMin,YMax,IsOccluded,IsGroupOf\n"
+    rows = [f"a,xclick,/m/{crowd},1,.25,.75,.25,.75,0,{crowd}" for crowd in (0, 1, -1)]
+    write(tmp_path, {"annotations-bbox.csv": text + "\n".join(rows)})
+    (sample,) = read_split(tmp_path, "all").samples
+    assert (sample.boxes.tolist(), sample.crowd.tolist()) == ([BOX] * 3, [False, True, False])
 
 
 @pytest.mark.parametrize("text", ["1,260.5", "1.260,5", "1\xa0260,5", "1'260.5", "1260,500"])
@@ -178,9 +232,26 @@ def test_a_tables_splits_and_backgrounds(tmp_path):
         ),
         ("b.csv", f"{HEADER}\na.png,cat,1,5,1,9,9", "line 2 has more cells than the header"),
         ("b.csv", f"{HEADER}\n,cat,1,1,9,9", "line 2 names no image"),
-        ("b.csv", f"{HEADER}\na.png,,1,1,9,9", "line 2 has a box but no class"),
+        ("b.csv", f"{HEADER}\na.png,,1,1,9,9", "line 2 has no class for its box"),
         ("b.csv", f"{HEADER}\nlost.png,cat,1,1,9,9", "no such image, listed in b.csv"),
-        ("b.csv", "a.png,1,1,9,9,cat", "needs a header"),
+        ("b.csv", "a.png,0,1,1,9,9", "needs a header"),
+        ("b.csv", "photo,a,b,c,d,kind\na.png,1,1,9,9,cat", "needs a header"),
+        ("b.csv", "a.png,20,10,9,9,cat", "line 1 is not keras-retinanet's"),
+        ("b.csv", f'{HEADER}\na.png,cat,"1,5",1,"1.250",9', "could be 1.250 or 1250"),
+        ("b.csv", f'{HEADER}\na.png,cat,"1,5","1,200.5","1,250",9', "could be 1.250 or 1250"),
+        ("b.csv", "image,class,cx,cy,w,h,angle\na.png,cat,40,20,40,20,30", "degrees or radians"),
+        ("b.csv", f"{HEADER},rotation\na.png,cat,20,10,60,30,.52", "degrees or radians"),
+        ("b.csv", "image,class,cx,cy,w,h,angle_deg\na.png,cat,.5,.5,.5,.5,30", "must be in pixels"),
+        ("b.csv", "image,width,height,class,x,y,dx,dy\na.png,80,40,cat,20,10,9,9", "height of the image"),
+        ("b.csv", f"{HEADER},iscrowd\na.png,cat,1,1,9,9,many", "needs 0 or 1 in crowd"),
+        ("b.csv", 'image,label\na.png,"[{""x"": 25}]"', "JSON in a cell.*export"),
+        ("a.xml", voc().replace("bndbox", "robndbox"), "roLabelImg.*convert"),
+        ("labelTxt/a.txt", "gsd:0.1\n1.0 1 9 1 9 9 1 9 plane 0", "DOTA.*export"),
+        ("1", STORED, "storage files; export"),
+        ("1.json", STORED, "storage files; export"),
+        ("b.json", [{"data": {"image": "a.png"}}], "list of images with no annotations.*export"),
+        ("b.json", [task({"images": ["a.png"]}, "image")], "a list of images.*export"),
+        ("b.json", [task({"image": "a.png", "image2": "b.png"}, "right")], "do not say which"),
         ("b.csv", "image,class,x,y,w,h\na.png,cat,.5,.5,.2,.2", "centre or corner"),
         ("b.xlsx", "PK", "save it as CSV"),
         ("a.json", {"shapes": [{"label": "cat", "points": [1, 2]}]}, "shape 1 needs points"),
@@ -217,11 +288,20 @@ TURNED = [18, 1, 62, 39]  # 40 cos 30 + 20 sin 30 wide, and 40 sin 30 + 20 cos 3
         ({"c.json": coco("/data/local-files/?d=a.png")}, ["cat", *BOX]),
         ({"a.xml": voc().replace(">20<", ">11,75<")}, ["cat", 12, 10, 60, 30]),
         ({"a.xml": (DECLARED.format("GB2312") + voc("猫")).encode("gb2312")}, ["猫", *BOX]),
-        ({"a.xml": (DECLARED.format("UTF-8") + voc("é")).encode("cp1252")}, ["é", *BOX]),
         ({"a.xml": voc("猫").encode("utf-16"), "train.txt": "a".encode("utf-16")}, ["猫", *BOX]),
-        ({"a.txt": f"{ROW}\n{ROW}0", "classes.txt": "Größe".encode("cp1252")}, ["Größe", *BOX]),
+        ({"a.txt": f"{ROW}\n{ROW}0", "classes.txt": "Größe\r\n\r\n"}, ["Größe", *BOX]),
         ({"a.txt": ROW.encode("utf-16"), "labels.txt": "niño".encode("utf-16")}, ["niño", *BOX]),
         ({"annotations/a.txt": "3 .5 .5 -.5 .5"}, ["3", *BOX]),
+        ({"b.csv": "image,class,x1,y1,x2,y2,x3,y3,x4,y4\na,cat,30,10,60,20,50,30,20,25"}, ["cat", *BOX]),
+        ({"b.csv": "image,class,xtl,ytl,xtr,ytr,xbr,ybr,xbl,ybl\na,c,30,10,60,20,50,30,20,25"}, ["c", *BOX]),
+        ({"b.csv": "image,class,x,y,w,h,x1,y1,x2,y2,x3,y3\na,c,20,10,40,20,25,15,35,15,30,25"}, ["c", *BOX]),
+        ({"b.csv": "filename,width,height,class,x,y,bw,bh\na.png,80,40,cat,20,10,40,20"}, ["cat", *BOX]),
+        ({"b.csv": "image,class,cx,cy,w,h,angle\na,cat,40,20,40,20,0"}, ["cat", *BOX]),
+        ({"b.csv": "image,class,cx,cy,w,h,Angle (°)\na,cat,40,20,40,20,30"}, ["cat", *TURNED]),
+        ({"b.csv": "image,class,cx,cy,w,h,theta_rad\na,cat,40,20,40,20,.5236"}, ["cat", *TURNED]),
+        ({"b.csv": f"{HEADER},rotation\na,cat,20,10,60,30,30"}, ["cat", *TURNED]),
+        ({"b.csv": '\ufeff"a.png",,,,,\r\na.png,20,10,60,30,猫'}, ["猫", *BOX]),
+        ({"b.csv": "cat;20;10;40;20;a.png;80;40"}, ["cat", *BOX]),
     ],
 )
 def test_one_box_however_it_is_written(tmp_path, files, expected):
@@ -272,6 +352,33 @@ def test_each_image_takes_its_labels_from_the_format_that_has_them(tmp_path, mor
         f"{n}.png": [["cat", *BOX]] for n in "abcd"
     }
     assert "no label file" not in notes(tmp_path) and "no annotation" not in notes(tmp_path)
+
+
+@pytest.mark.parametrize(("shift", "count"), [(0, 1), (40, 2)], ids=["copy", "namesake"])
+def test_a_converters_copy_is_read_once(tmp_path, shift, count):
+    shape = {"label": "cat", "shape_type": "rectangle", "points": [BOX[:2], BOX[2:]]}
+    write(tmp_path, {"a.json": {"shapes": [shape]}, "voc/Annotations/a.xml": voc()}, ["voc/JPEGImages/a.jpg"])
+    pixels = np.random.default_rng(0).integers(0, 256, (100, 200, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.jpg", quality=95)
+    Image.fromarray(np.roll(pixels, shift, 1)).save(tmp_path / "voc/JPEGImages/a.jpg")
+    assert len(read_split(tmp_path, "all").samples) == count
+
+
+@pytest.mark.parametrize("prefix", ["0a1b2c3d-my_a", "0a1b2c3d__my%20a"])
+@pytest.mark.parametrize(
+    ("name", "content"), [("{}.txt", ROW), ("labels/{}.txt", ROW), ("Annotations/{}.xml", voc("0"))]
+)
+def test_label_studios_file_for_each_image_finds_the_original(tmp_path, prefix, name, content):
+    write(tmp_path, {name.format(prefix): content}, ["my a.png"])
+    assert read(tmp_path) == {"my a.png": [["0", *BOX]]}
+    write(tmp_path, {name.format("ffffffff-my_a"): content}, [])
+    with pytest.raises(DetectorError, match="keep one"):
+        read(tmp_path)
+
+
+def test_a_date_is_no_upload_prefix_if_its_image_is_there(tmp_path):
+    write(tmp_path, {"20240131-a.txt": ROW}, ["20240131-a.png", "a.png"])
+    assert read(tmp_path) == {"20240131-a.png": [["0", *BOX]], "a.png": []}
 
 
 def test_a_second_export_of_the_same_images_is_not_read_again(tmp_path):

@@ -166,3 +166,13 @@ def test_a_drawing_opens_and_is_passed_over_until_it_is_edited(tmp_path, suffix)
     assert walk(tmp_path) == []
     read_image(path).rotate(90).save(path)
     assert walk(tmp_path) == [path]
+
+
+@pytest.mark.parametrize("white", [4369, 65535])
+@pytest.mark.parametrize("kind", ["P3", "P6"])
+def test_a_deep_colour_ppm_keeps_its_values_apart(tmp_path, kind, white):
+    values = np.array([[[1000, 1100, 0], [1, 2, white]]], ">u2")
+    pixels = values.tobytes() if kind == "P6" else " ".join(map(str, values.flat)).encode()
+    (tmp_path / "a.ppm").write_bytes(f"{kind}\n# a comment\n2 1\n{white}\n".encode() + pixels)
+    for image in (tmp_path / "a.ppm", Image.open(tmp_path / "a.ppm")):
+        assert np.array_equal(as_pixels(image), values * (65535 // white))

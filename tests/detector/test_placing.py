@@ -68,7 +68,7 @@ def test_a_size_that_the_boxes_contradict_is_not_believed(tmp_path, declared):
 
 def test_another_shape_is_named(tmp_path):
     add(tmp_path, "a", size=(200, 200))
-    assert "cropped, turned or resized to another shape" in notes(tmp_path)
+    assert "cropped, rotated or resized to another shape" in notes(tmp_path)
 
 
 def test_a_preview_shows_dim_objects_and_leaves_the_data_as_it_was(rcnn, tmp_path):

@@ -56,9 +56,9 @@ def test_what_is_skipped_is_named(root):
     (root / "Annotations/._a.xml").write_bytes(b"\0\5")
     dataset = read_split(root, "all")
     assert dataset.classes == ("cell",)
-    *_, images, boxes, dot, off, bare = dataset.notes
-    assert (images, boxes) == ("skipped 1 image with no annotation", "skipped 2 empty boxes in 'all'")
-    assert "bare.jpg: skipped" in bare
+    *_, boxes, images, dot, off = dataset.notes
+    assert boxes == "skipped 2 empty boxes in 'all'"
+    assert images == f"skipped 1 image with no annotation: {root}/JPEGImages/bare.jpg"
     assert "a.xml: skipped the dot box (5, 5, 5, 5)" in dot
     assert "a.xml: skipped the off box" in off
 

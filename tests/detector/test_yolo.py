@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -64,11 +65,7 @@ def test_rows_and_names(root, names):
     assert (full.names, bare.names) == (("no", "007", "1.10", "no"), ())
     assert full.boxes.tolist() == [BOX, BOX, BOX, [60, 0, 80, 40]]
     notes = "\n".join(dataset.notes)
-    assert ("bare.png: has no label" in notes, "lost.txt" in notes, "classes.txt" in notes) == (
-        True,
-        True,
-        False,
-    )
+    assert f"as background: {bare.path}" in notes and "lost.txt" in notes and "classes.txt" not in notes
 
 
 def test_keypoints_are_not_a_polygon_and_shares_are_of_the_upright_image(root):
@@ -104,6 +101,53 @@ def test_an_image_is_the_same_under_an_absolute_and_a_relative_path(root, monkey
     assert read_split(".", "val").held_out is False
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        ".5 .5 .4 .2 .866 .5",
+        ".5 .5 .2 .2 .45 .45 2 .55 .55 2",
+        ".5 .5 .2 .2 .45 .45 1 .55 .55 1",
+        ".5 .5 .2 .2 .45 .45 2",
+        ".5 .5 .2 .2 .45 .45 .55 .45 .5 .5 .46 .55 .54 .55",
+        ".5 .4 .5 .4 .4 .3 .6 .3 .52 .42 .42 .5 .58 .5",
+        ".5 .5 .2 .2" + " -1" * 10,
+        ".5 .5 .2 .2" + " 0" * 6,
+    ],
+)
+def test_a_box_and_more_is_no_polygon(root, row):
+    (root / "train/labels/a.b.txt").write_text(f"0 {row}")
+    with pytest.raises(DetectorError, match="line 1 is a box followed by keypoints"):
+        read_split(root, "train")
+
+
+@pytest.mark.parametrize("kind", ["rotated boxes", "polygons", "faces"])
+def test_a_folders_long_rows_are_judged_together(root, kind):
+    random = np.random.default_rng(0)
+    face = np.array([-0.5 - 0.4j, 0.5 - 0.4j, 0.1j, -0.4 + 0.5j, 0.4 + 0.5j])
+    for _ in range(10):
+        rows = []
+        for x, y, w, h, angle in random.uniform([0.3, 0.3, 0.05, 0.05, 0], [0.7, 0.7, 0.3, 0.3, 7], (8, 5)):
+            ring = np.exp(2j * np.pi * np.arange(12) / 12) * random.uniform(0.5, 1, 12)
+            shape = {"rotated boxes": 1j ** np.arange(4) * (1 + 1j), "polygons": ring, "faces": face}[kind]
+            points = (shape.real * w + 1j * shape.imag * h) / 2 * np.exp(1j * angle * (kind != "faces"))
+            rows.append([0, *[x, y, w, h] * (kind == "faces"), *(points + x + 1j * y).view(float)])
+        np.savetxt(root / "train/labels/a.b.txt", rows)
+        if kind == "faces":
+            with pytest.raises(DetectorError, match="keypoints"):
+                read_split(root, "train")
+        else:
+            lefts = read_split(root, "train").samples[0].boxes[:, 0]
+            np.testing.assert_allclose(lefts, 80 * np.array(rows)[:, 1::2].min(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("names", ["cat\n\ndog", "cat,,dog"])
+def test_an_empty_class_name_is_refused(tmp_path, names):
+    add(tmp_path, "a.png", "a.txt")
+    (tmp_path / "classes.txt").write_text(names)
+    with pytest.raises(DetectorError, match=r"classes\.txt: class 1 is empty"):
+        read_split(tmp_path)
+
+
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(30))
 
 
@@ -114,6 +158,8 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" f
         ("train/labels/a.b.txt", f"{ROW}\n2 .5 .5 .1 .1", "line 2 has class 2"),
         ("train/labels/a.b.txt", "0 .5 .5 nan .1", "line 1 needs"),
         ("train/labels/a.b.txt", "0 .5 .5", "line 1 needs"),
+        ("train/labels/a.b.txt", "0 .5 .5 .4 .2 90", "ends in 90, which is no score"),
+        ("train/labels/a.b.txt", "0 .5 .5 .4 .2 -.3", "ends in -0.3, which is no score"),
         ("data.yaml", "train: train/images", "needs 'names'"),
         ("data.yaml", "names: [a", "cannot read the YAML"),
         ("data.yaml", "names:\n" + "- " * 5000, "cannot read the YAML"),

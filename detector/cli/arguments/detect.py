@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from detector.cli.arguments import number
+from detector.cli.arguments import add_encoding, number
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,6 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     text = "leave out detections that score less (default: the model's threshold for each class)"
     add("--min-score", metavar="S", type=number(float, 0, 1), help=text)
     add("--coco", metavar="FILE", type=Path, help="a COCO JSON file to take image and category ids from")
+    add_encoding(parser)
     text = (
         "the factor that brings objects to their size in the training images: 1 for a wider field, 0.5 for a "
         "picture twice as sharp, or 'fit' to bring each image to their size (default: found for each image)"

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
-from detector.cli.arguments import DATA_HELP
+from detector.cli.arguments import DATA_HELP, add_encoding
 from detector.cli.arguments.detect import scale
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -13,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="a model file, or its run folder")
     add("data", metavar="DATA", type=Path, help=DATA_HELP)
+    add_encoding(parser)
     add("--split", help="such as test, val or all (default: the best one that is held out from training)")
     add("--json", action="store_true", help="print JSON, with the mean VOC AP as map50")
     add("--plot", metavar="FILE", type=_plot_file, help="draw precision against recall, as PNG, SVG or PDF")

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from detector.cli.arguments import DATA_HELP, number
+from detector.cli.arguments import DATA_HELP, add_encoding, number
 from detector.model.config import POOLERS, ModelConfig
 from detector.training.config import DEFAULT_TRAINING, METHODS, TrainConfig
 
@@ -12,6 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of `rcnn train`. One that is left out is None, for a preset or checkpoint to set."""
     add = parser.add_argument
     add("data", metavar="DATA", type=Path, nargs="?", help=DATA_HELP)
+    add_encoding(parser, default=None)
     add("--out", metavar="RUN", type=Path, required=True, help="the folder for the model, checkpoint and log")
     either = parser.add_mutually_exclusive_group().add_argument
     either("--overwrite", action="store_true", help="replace a run that is already in RUN")

@@ -26,7 +26,9 @@ FORMATS = {
     suffix: name for suffix, name in Image.registered_extensions().items() if suffix in _WANTED.split()
 }
 SUFFIXES = tuple(FORMATS)
+DEEP_FORMATS = ("PNG", "TIFF", "PPM")
 MAX_PIXELS = 160_000_000
+THUMBNAIL_SIDE = 16
 # Ends each image that we draw on. Every decoder passes over it (to AVIF it is a box of free space), and
 # unlike a metadata field it does not survive an edit, which makes the file the user's own.
 DRAWING_MARK = b"\0\0\0\x14freercnn drawing"
@@ -35,7 +37,7 @@ ImageSource = str | Path | Image.Image | NDArray[Any]
 
 
 def read_image(path: str | Path, fitted: Intensity | None = None) -> Image.Image:
-    """An image in 8-bit RGB, turned by its EXIF tag. `fitted` is a model's `config.inputs`."""
+    """An image in 8-bit RGB, rotated by its EXIF tag. `fitted` is a model's `config.inputs`."""
     return to_8_bits(read_pixels(path)[0], fitted)
 
 
@@ -72,12 +74,9 @@ def read_pixels(path: str | Path, page: int | None = None) -> tuple[Pixels, int]
                 image.seek(page)
             if image.width * image.height > MAX_PIXELS:
                 raise OverflowError
-            is_cut = _would_be_cut(image)
+            values = None if page else _deep_colours(image, Path(path))
             orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-            if is_cut and not page:
-                import imagecodecs
-
-                values = imagecodecs.png_decode(Path(path).read_bytes())
+            if values is not None:
                 return _from_array(_upright(values, orientation)), orientation
             ImageOps.exif_transpose(image, in_place=True)
             return _from_pil(image), orientation
@@ -90,11 +89,16 @@ def as_pixels(image: ImageSource) -> Pixels:
     if not isinstance(image, Image.Image):
         return _from_array(np.asarray(image))
     # An image that is not decoded yet is still what its file holds, which Pillow may cut to 8 bits.
-    undecoded = isinstance(image, ImageFile.ImageFile) and image.tile and image.format in ("PNG", "TIFF")
+    undecoded = isinstance(image, ImageFile.ImageFile) and image.tile and image.format in DEEP_FORMATS
     if undecoded and os.path.isfile(name := getattr(image, "filename", "")):
         return read_pixels(name, image.tell())[0]
-    turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
-    return _from_pil(ImageOps.exif_transpose(image) if turned else image)
+    rotated = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    return _from_pil(ImageOps.exif_transpose(image) if rotated else image)
+
+
+def thumbnail(image: Image.Image) -> NDArray[np.float32]:
+    """A small square of greys, by which images are compared."""
+    return np.asarray(image.convert("F").resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR))
 
 
 def to_tensor(image: Image.Image) -> "Tensor":
@@ -146,9 +150,22 @@ def _reading(path: str | Path) -> Iterator[None]:
         raise DetectorError(f"{path}: cannot read the image: {reason}") from error
 
 
-def _would_be_cut(image: ImageFile.ImageFile) -> bool:
-    """Whether this is a PNG of several 16-bit channels, of which Pillow keeps the upper halves."""
-    return image.format == "PNG" and image.mode.startswith(("RGB", "LA")) and ";16" in str(image.tile)
+def _deep_colours(image: ImageFile.ImageFile, path: Path) -> NDArray[Any] | None:
+    """The pixels of a PNG or PPM with several channels of over 8 bits, which Pillow would cut to 8."""
+    if image.format == "PNG" and image.mode.startswith(("RGB", "LA")) and ";16" in str(image.tile):
+        import imagecodecs
+
+        return imagecodecs.png_decode(path.read_bytes())
+    if image.format != "PPM" or image.mode != "RGB":
+        return None
+    decoder, _, offset, settings = image.tile[0]
+    if not isinstance(settings, tuple) or decoder == "raw" or (white := settings[1]) < 256:
+        return None
+    content, count = path.read_bytes()[offset:], image.height * image.width * 3
+    plain = decoder == "ppm_plain"
+    values = np.array(content.split()[:count], int) if plain else np.frombuffer(content, ">u2", count)
+    values = (values.clip(0, white) * np.float32(65535 / white)).round()  # as Pillow scales a grey one
+    return values.astype(np.uint16).reshape(image.height, image.width, 3)
 
 
 def _upright(values: NDArray[Any], orientation: int) -> NDArray[Any]:

@@ -1,25 +1,33 @@
 """Finding the image that an annotation means, where paths are stale and names repeat between folders."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path, PurePath
 from typing import TypeVar
+from urllib.parse import unquote
 
-from detector.data.labels.reading import stem
+from detector.data.images import SUFFIXES
+from detector.data.images.walk import with_suffix
+from detector.data.labels.reading import Encoding, written_path
 from detector.data.labels.split_names import split_of_folder
 from detector.text import fold
 
 P = TypeVar("P", bound=PurePath)
 
 USUAL_FOLDERS = ("jpegimages", "images")
+APART = {"train", "val", "test"}  # splits that share no folder
+UPLOAD = re.compile("^[0-9a-f]{8}(-|__)")  # what Label Studio puts in front of a file's name
 
 
-class ImageIndex:
-    """The images under a folder, by name."""
+class Folder:
+    """The files under `root`, with the images by name, and the `encoding` of its label files."""
 
-    def __init__(self, root: Path, images: Iterable[Path]) -> None:
-        self._root, self.images = root, list(images)
+    def __init__(self, root: Path, files: Sequence[Path], encoding: Encoding) -> None:
+        self.root, self.files, self.encoding = root, files, encoding
+        self.images = with_suffix(files, *SUFFIXES)
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
         self._by_folder: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
         for path in self.images:
@@ -27,7 +35,7 @@ class ImageIndex:
             self._by_folder[fold(path.parent.name)][key(path)].append(path)
         self._splits = {folder: split_of_folder(folder, root) for folder in {p.parent for p in self.images}}
 
-    def has_folder(self, name: str) -> bool:
+    def has(self, name: str) -> bool:
         """Whether a folder of this name holds images."""
         return fold(name) in self._by_folder
 
@@ -42,14 +50,37 @@ class ImageIndex:
     def find(self, names: Sequence[PurePath], near: Path, split: str | None) -> list[list[Path]]:
         """The best matches for each of the names in one annotation file or folder, `near`.
 
-        A missing image must not be replaced by its namesake. So a match is in the folder that the name gives,
-        if there is such a folder; in no other split's folder, if `split` has its own; and under the
-        innermost folder around `near` that holds a match for any of the names.
+        A name is tried as written, without its URL escapes, and as it was before Label Studio got the file.
         """
-        has_own = split in self._splits.values() or split == split_of_folder(near, self._root)
-        others = (
-            {"train", "val", "test"} - {split} if has_own and split in ("train", "val", "test") else set()
-        )
+        found = self._find(names, near, split)
+        for respell in (lambda name: written_path(unquote(str(name))), self.before_upload):
+            if not all(found):
+                others = self._find([respell(name) for name in names], near, split)
+                found = [matches or other for matches, other in zip(found, others, strict=True)]
+        return found
+
+    def before_upload(self, name: PurePath) -> PurePath:
+        """The name of the one image that Label Studio may have given this name, if there is one."""
+        name = written_path(unquote(str(name)))
+        bare = UPLOAD.sub("", name.name)
+        originals = self._by_upload.get(uploaded(stem(bare)), set())
+        return name.parent / (min(originals) + name.suffix if len(originals) == 1 else bare)
+
+    @cached_property
+    def _by_upload(self) -> dict[str, set[str]]:
+        originals = defaultdict(set)
+        for name in self._by_stem:
+            originals[uploaded(name)].add(name)
+        return originals
+
+    def _find(self, names: Sequence[PurePath], near: Path, split: str | None) -> list[list[Path]]:
+        """A missing image must not be replaced by its namesake.
+
+        So a match is in the folder that the name gives, if there is one; in no other split's folder, if
+        `split` has its own; and under the innermost folder around `near` that has a match for any name.
+        """
+        has_own = split in self._splits.values() or split == split_of_folder(near, self.root)
+        others = APART - {split} if has_own and split in APART else set()
         found = [
             [
                 path
@@ -70,6 +101,18 @@ class ImageIndex:
 def place(image: Path) -> Path:
     """The same for every way to spell the path of an image's folder."""
     return image.parent.resolve() / image.name
+
+
+def stem(name: str) -> str:
+    """A file name without the suffix of an image, XML or JSON file. Other dots are part of the name."""
+    while name.lower().endswith((*SUFFIXES, ".xml", ".json")):
+        name = name.rpartition(".")[0]
+    return name
+
+
+def uploaded(name: str) -> str:
+    """What Label Studio keeps of a name: spaces become underscores, and punctuation is dropped."""
+    return re.sub(r"[^-\w.]", "", fold(name).replace(" ", "_"))
 
 
 def key(path: PurePath) -> str:

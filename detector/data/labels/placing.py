@@ -6,15 +6,16 @@ One file seldom shows what was done to it, so the files that are read together s
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.data.labels.shapes import around_turned
+from detector.data.labels.shapes import around_rotated
 from detector.data.types import Labels
-from detector.text import counted
+from detector.text import some
 
 Boxes = NDArray[np.float64]
 Size = tuple[float, float]  # width, height
@@ -52,7 +53,7 @@ class Placer:
         self._peers: dict[tuple[Size | None, Size], list[Opened]] = defaultdict(list)
         for one in opened:
             self._peers[one.declared, one.size].append(one)
-        self._stale: dict[tuple[Size, Size], bool] = {}
+        self._stale = cache(lambda sizes, frame: _only_size_is_stale(self._peers[sizes], sizes[0], frame))
 
     def place(self, one: Opened) -> tuple[Boxes, float]:
         """The boxes in the upright image's pixels, with ordered corners, and the factor for areas."""
@@ -61,7 +62,7 @@ class Placer:
             return boxes, 1
         for i, label in enumerate(one.labels.objects):
             if abs(label.angle) > 0:
-                boxes[i] = around_turned(label.box, label.angle)
+                boxes[i] = around_rotated(label.box, label.angle)
         stored = self._is_on_stored_pixels(one)
         frame = one.size[::-1] if stored and one.orientation in QUARTER_TURNS else one.size
         scale = frame if one.labels.relative else self._scale(one, frame)
@@ -70,15 +71,11 @@ class Placer:
 
     def notes(self) -> list[str]:
         """One for each thing that was done or doubted, however many images it concerns."""
-        return [
-            f"{first} and {counted(len(others), 'other')}: {remark}" if others else f"{first}: {remark}"
-            for remark, (first, *others) in self._remarks.items()
-        ]
+        return [f"{some(origins, 1)}: {remark}" for remark, origins in self._remarks.items()]
 
-    def _remark(self, one: Opened, text: str, doubt: bool = True) -> None:
+    def _remark(self, one: Opened, text: str) -> None:
         self._remarks[text].append(one.labels.origin)
-        if doubt:
-            self.doubtful.append(one.path)
+        self.doubtful.append(one.path)
 
     def _is_on_stored_pixels(self, one: Opened) -> bool:
         if one.orientation not in range(2, 9):
@@ -87,7 +84,7 @@ class Placer:
         if stored is None and len(self._verdicts) == 1:
             (stored,) = self._verdicts
         if stored:
-            self._remark(one, "labelled before the image's EXIF rotation, so the boxes were turned with it")
+            self._remark(one, "labelled before the image's EXIF rotation, so the boxes were rotated too")
         elif stored is None:
             self._remark(
                 one,
@@ -102,25 +99,14 @@ class Placer:
         if declared is None or max(abs(declared[0] - frame[0]), abs(declared[1] - frame[1])) <= 1:
             return 1, 1
         sizes = f"declares {declared[0]:g}×{declared[1]:g}, but the image is {frame[0]}×{frame[1]}"
-        if (declared, one.size) not in self._stale:
-            self._stale[declared, one.size] = _only_size_is_stale(
-                self._peers[declared, one.size], declared, frame
-            )
-        if self._stale[declared, one.size]:
-            self._remark(
-                one, f"{sizes}; the boxes suit the image and not that size, so they are taken as written"
-            )
+        if self._stale((declared, one.size), frame):
+            self._remark(one, f"{sizes}; the boxes suit the image and not that size, so they stay as written")
         elif _same_shape(declared, frame):
-            self._remark(
-                one, f"{sizes}, so it was resized since labelling, and the boxes were scaled with it"
-            )
+            self._remark(one, f"{sizes}, so it was resized since labelling, and its boxes were scaled too")
             return frame[0] / declared[0], frame[1] / declared[1]
         else:
-            self._remark(
-                one,
-                f"{sizes}; the boxes are taken as written, and miss if the image was cropped, turned or "
-                "resized to another shape since labelling",
-            )
+            risk = "and miss if the image was cropped, rotated or resized to another shape since labelling"
+            self._remark(one, f"{sizes}; the boxes are taken as written, {risk}")
         return 1, 1
 
 

@@ -1,16 +1,17 @@
-"""Reading a data set's files, within limits."""
+"""Reading a data set's files, within limits, and the values in them."""
 
 import codecs
 import json
 import math
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Set
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 from xml.etree.ElementTree import Element
 
-from detector.data.images import SUFFIXES
 from detector.errors import DetectorError
 from detector.text import clean
 
@@ -19,19 +20,14 @@ MAX_LABEL_BYTES = 16 * MIB  # the XML or text of one image
 MAX_YAML_BYTES = MIB
 MAX_LIST_BYTES = 256 * MIB
 MAX_JSON_BYTES = 2048 * MIB
-EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # the decoder refuses these
-GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")  # a decimal comma, or one between thousands
+NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
+AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # its mark could part decimals or thousands
 # Thousands that cannot be decimals: parted by a space or an apostrophe, or followed by the other mark.
-THOUSANDS = re.compile(r"\d{1,3}([\s']|[.,](?=\d{3}[.,]))\d{3}(?:(?!\1)[.,]\d+)?")
+THOUSANDS = re.compile(r"[-+]?\d{1,3}([\s'\u2019]|[.,](?=\d{3}[.,]))\d{3}(?:(?!\1)[.,]\d+)?")
 
 Record = dict[str, Any]
-
-
-def stem(name: str) -> str:
-    """A file name without the suffix of an image, XML or JSON file. Other dots are part of the name."""
-    while name.lower().endswith((*SUFFIXES, ".xml", ".json")):
-        name = name.rpartition(".")[0]
-    return name
+# The encoding of files that declare none, or a function that decodes every file.
+Encoding = str | Callable[[bytes], str]
 
 
 def written_path(text: str) -> PurePosixPath:
@@ -41,63 +37,57 @@ def written_path(text: str) -> PurePosixPath:
     return PurePosixPath(text.strip().replace("\\", "/").replace("\0", "\\0"))
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    """A file's content, unless it is longer than `limit`."""
+def read_text(path: Path, limit: int, encoding: Encoding) -> str:
+    """A file's text, in the encoding of its byte-order mark or XML declaration, or else in `encoding`."""
+    from bs4.dammit import EncodingDetector
+
     try:
         if (size := path.stat().st_size) > limit:
             raise DetectorError(f"{path}: its {size:,} bytes are over the limit of {limit // MIB} MiB")
         if not path.is_file():
             raise DetectorError(f"{path}: not a regular file")
-        return path.read_bytes()
+        content = path.read_bytes()
     except OSError as error:
         raise DetectorError(f"{path}: {error.strerror}") from error
-
-
-def read_text(path: Path, limit: int) -> str:
-    """A file's text: by its byte-order mark, or else as its XML declares, as UTF-8, or as Windows-1252."""
-    from bs4.dammit import EncodingDetector, UnicodeDammit
-
-    if (content := read_bytes(path, limit)) in EMPTY:
+    if content in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # too short for the library to know its mark
         return ""
-    # Named in full, because a statistical guess gets many short lists of names wrong.
-    encodings = [EncodingDetector.find_declared_encoding(content) or "utf-8", "utf-8", "cp1252"]
-    decoded = UnicodeDammit(content, user_encodings=encodings)
-    if (
-        decoded.unicode_markup is None
-        or decoded.contains_replacement_characters
-        or "\0" in decoded.unicode_markup
-    ):
-        raise DetectorError(f"{path}: not text in a known encoding; save it as UTF-8")
-    return decoded.unicode_markup
+    if callable(encoding):
+        return encoding(content)
+    content, marked = EncodingDetector.strip_byte_order_mark(content)
+    declared = marked or EncodingDetector.find_declared_encoding(content)
+    with suppress(UnicodeError, LookupError):
+        if "\0" not in (text := content.decode(declared or encoding)):  # UTF-16 with no mark has zeros
+            return text
+    if declared:
+        raise DetectorError(
+            f"{path}: declares {declared}, but cannot be read as that; save it so, or remove the declaration "
+            "and name its encoding with --encoding"
+        )
+    raise DetectorError(
+        f"{path}: not {encoding} text; name its encoding with --encoding, such as cp1252, cp1251, gbk or "
+        "shift_jis, or save it as UTF-8"
+    )
 
 
-def read_lines(path: Path, limit: int) -> list[str]:
+def read_lines(path: Path, limit: int, encoding: Encoding) -> list[str]:
     """A text file's lines, without stray spaces."""
-    return [clean(line) for line in read_text(path, limit).splitlines()]
+    return [clean(line) for line in read_text(path, limit, encoding).splitlines()]
 
 
-def read_json(path: Path, hook: Callable[[Record], Record] | None = None) -> Any:
+def read_json(path: Path, encoding: Encoding, hook: Callable[[Record], Record] | None = None) -> Any:
     """A JSON file's content. Each object passes through `hook` as it is parsed."""
     try:
-        return json.loads(read_text(path, MAX_JSON_BYTES), object_hook=hook)
+        return json.loads(read_text(path, MAX_JSON_BYTES, encoding), object_hook=hook)
     except (ValueError, RecursionError) as error:
         raise DetectorError(f"{path}: cannot read the JSON: {error}") from error
 
 
-def records(where: str, content: Record, key: str) -> list[Record]:
-    """The list of JSON objects under a key, which may be absent."""
-    items = content.get(key) or []
-    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        raise DetectorError(f"{where}: {key!r} must be a list of objects")
-    return items
-
-
-def read_xml(path: Path, limit: int) -> Element:
+def read_xml(path: Path, limit: int, encoding: Encoding) -> Element:
     """An XML file's root, with every tag in lower case and out of its namespace."""
     from defusedxml import DefusedXmlException, ElementTree
 
     try:
-        root: Element = ElementTree.fromstring(read_text(path, limit).lstrip())
+        root: Element = ElementTree.fromstring(read_text(path, limit, encoding).lstrip())
     except DefusedXmlException as error:
         reason = "it declares entities, which can expand without bound"
         raise DetectorError(f"{path}: cannot read the XML: {reason}") from error
@@ -108,16 +98,30 @@ def read_xml(path: Path, limit: int) -> Element:
     return root
 
 
-def head(path: Path) -> bytes:
-    """A file's start, in which to look for ASCII words. UTF-16's zero bytes are taken out."""
+def head(path: Path) -> str:
+    """The ASCII of a file's start, by which its format is known before its encoding is."""
     if not path.is_file():
-        return b""
+        return ""
     with path.open("rb") as file:
-        return file.read(2**16).replace(b"\0", b"")
+        start = file.read(2**16).replace(b"\0", b"")  # the zeros of UTF-16
+    return start.decode("ascii", "replace").lstrip("\ufffd")  # what a byte-order mark becomes
 
 
-def number(value: object) -> float:
-    """A finite number from a number or its text, else NaN."""
+def records(where: str, content: Record, key: str) -> list[Record]:
+    """The list of JSON objects under a key, which may be absent."""
+    items = content.get(key) or []
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise DetectorError(f"{where}: {key!r} must be a list of objects")
+    return items
+
+
+def number(value: object, thousands: Set[str] = frozenset()) -> float:
+    """A finite number from a number or its text, else NaN. In `1,250` a mark of `thousands` is no decimal."""
+    if isinstance(value, str):
+        value = value.strip().replace("−", "-")
+        if match := THOUSANDS.fullmatch(value) or (thousands & set(value) and AMBIGUOUS.fullmatch(value)):
+            value = value.replace(match[1], "")
+        value = value.replace(",", ".")
     try:
         result = float(value) if isinstance(value, str | int | float) else math.nan
     except (ValueError, OverflowError):
@@ -125,27 +129,33 @@ def number(value: object) -> float:
     return result if math.isfinite(result) else math.nan
 
 
-def coordinate(where: str, field: str, value: object) -> float:
-    """The number in a field that must have one. It may have a decimal comma."""
-    if isinstance(value, str):
-        if GROUPED.fullmatch(text := value.strip()):
-            readings = f"{text.replace(',', '.')} or {text.replace(',', '')}"
-            raise DetectorError(
-                f"{where} has {text} in {field}, which could be {readings}; write one of those"
-            )
-        if match := THOUSANDS.fullmatch(text):
-            text = text.replace(match[1], "")
-        result = number(text.replace(",", ".").replace("−", "-"))
-    else:
-        result = number(value)
-    if math.isnan(result):
+def coordinate(
+    where: str, field: str, value: object, decimal: Set[str] = {"."}, thousands: Set[str] = frozenset()
+) -> float:
+    """The number in a field that must have one. `1,250` needs its mark to be known as one or the other."""
+    match = isinstance(value, str) and AMBIGUOUS.fullmatch(value.strip())
+    if match and match[1] not in decimal ^ thousands:
+        readings = " or ".join(match[0].replace(match[1], mark) for mark in (".", ""))
+        raise DetectorError(
+            f"{where} has {match[0]} in {field}, which could be {readings}; write one of those"
+        )
+    if math.isnan(result := number(value, thousands)):
         raise DetectorError(f"{where} needs a number in {field}, got {value!r:.40}")
     return result
 
 
-def flag(value: object) -> bool | None:
-    """A yes-or-no field, in which nothing means no. None if it is neither."""
+def flag(where: str, field: str, value: object) -> bool:
+    """A yes-or-no field, in which nothing means no. So does -1, which Open Images writes for unknown."""
     text = "" if value is None else str(value).strip().lower()
-    if text in ("", "false", "no", "unspecified") or number(text) == 0:
+    if text in ("true", "yes", "y") or number(text) == 1:
+        return True
+    if text in ("false", "no", "n", "unspecified", *NO_VALUE) or number(text) in (0, -1):
         return False
-    return True if text in ("true", "yes") or number(text) == 1 else None
+    raise DetectorError(f"{where} needs 0 or 1 in {field}, got {value!r:.40}")
+
+
+def class_name(where: str, field: str, value: object) -> str:
+    """The name in a field that must have one."""
+    if value is None or not (name := clean(str(value))):
+        raise DetectorError(f"{where} has no {field}")
+    return sys.intern(name)

@@ -78,6 +78,8 @@ def _open(entry: Entry) -> Opened | str:
     boxes = np.array([label.box for label in labels.objects], np.float64).reshape(-1, 4)
     if not labels.relative and len(boxes) and abs(boxes).max() <= 1 < min(size) and (boxes % 1).any():
         return f"{labels.origin}: its boxes look like shares from 0 to 1, and must be in pixels"
+    if len(boxes) and np.allclose(boxes[:, 2:] - boxes[:, :2], size) and (boxes[:, :2] > 2).any():
+        return f"{labels.origin}: its boxes have the width and height of the image, and need their own"
     return Opened(entry.path, labels, boxes, size, orientation)
 
 

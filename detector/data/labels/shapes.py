@@ -12,11 +12,7 @@ Point = tuple[float, float]
 
 def read_points(where: str, pairs: object) -> list[Point]:
     """A list of `[x, y]`, checked."""
-    if (
-        not isinstance(pairs, list)
-        or not pairs
-        or not all(isinstance(p, list) and len(p) == 2 for p in pairs)
-    ):
+    if not (isinstance(pairs, list) and pairs and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
         raise DetectorError(f"{where} needs points as pairs of x and y, got {pairs!r:.60}")
     return [(coordinate(where, "points", x), coordinate(where, "points", y)) for x, y in pairs]
 
@@ -27,15 +23,20 @@ def around_points(points: Sequence[Point]) -> Box:
     return min(xs), min(ys), max(xs), max(ys)
 
 
+def around_outline(values: Sequence[float]) -> Box:
+    """The box around a polygon that is written as x, y, x, y and so on."""
+    return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+
+
 def around_ellipse(x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Box:
-    """The box around an ellipse that is turned about its centre."""
+    """The box around an ellipse that is rotated about its centre."""
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     dx, dy = math.hypot(rx * cos, ry * sin), math.hypot(rx * sin, ry * cos)
     return x - dx, y - dy, x + dx, y + dy
 
 
-def around_turned(box: Box, degrees: float, pivot: Point | None = None) -> Box:
-    """The box around one that is turned clockwise about `pivot`, by default its centre."""
+def around_rotated(box: Box, degrees: float, pivot: Point | None = None) -> Box:
+    """The box around one that is rotated clockwise about `pivot`, by default its centre."""
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     x, y = pivot or ((box[0] + box[2]) / 2, (box[1] + box[3]) / 2)
     corners = [(u - x, v - y) for u in box[0::2] for v in box[1::2]]

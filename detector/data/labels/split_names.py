@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from detector.data.images.walk import with_suffix
-from detector.data.labels.reading import MAX_LIST_BYTES, read_lines
+from detector.data.labels.reading import MAX_LIST_BYTES, Encoding, read_lines
 
 STANDARD = ("train", "trainval", "val", "test")
 _WORD = (
@@ -34,14 +34,14 @@ def split_of_folder(folder: Path, root: Path) -> str | None:
     return next(filter(None, map(split_named, reversed(folder.relative_to(root).parts))), None)
 
 
-def read_lists(files: Sequence[Path], root: Path) -> list[tuple[str, Path, list[str]]]:
+def read_lists(files: Sequence[Path], root: Path, encoding: Encoding) -> list[tuple[str, Path, list[str]]]:
     """The split, file and lines of each image list: VOC's `ImageSets`, and such as `train.txt` in `root`."""
     lists = {}
     for path in with_suffix(files, ".txt"):
         folders = [part.lower() for part in path.parent.parts[-2:]]
         in_sets = folders == ["imagesets", "main"] or folders[-1:] == ["imagesets"]
         if in_sets or (path.parent == root and re.fullmatch(_WORD, path.stem.lower())):
-            lines = list(filter(None, read_lines(path, MAX_LIST_BYTES)))
+            lines = list(filter(None, read_lines(path, MAX_LIST_BYTES, encoding)))
             # VOC has a list for each class too, such as cat_train.txt, with 1, 0 or -1 after each name.
             per_class = "_" in path.stem and all(re.search(r"\s(-?1|0)$", line) for line in lines)
             if not per_class:

@@ -10,10 +10,11 @@ from detector.errors import DetectorError
 from detector.text import counted
 
 ALL = "all"
+HELD_OUT = ("test", "holdout", "val", "unlisted")  # the splits to score on, best first
 
 
 class Splits:
-    """The splits that a source gives, and those that had to be made. `notes` says which were."""
+    """The splits that a source gives, and the automatic ones that it lacks, which `notes` announces."""
 
     def __init__(self, source: Source, divide_val: bool = True) -> None:
         self.given = given = {name: distinct(entries) for name, entries in source.splits.items()}
@@ -21,9 +22,11 @@ class Splits:
         self.notes: list[str] = []
         placed = {entry.path for name in STANDARD for entry in given.get(name, [])}
         rest = [entry for entry in self.everything if entry.path not in placed]
-        self._made = not placed
+        self._automatic = not placed
         self.divided: Sequence[Entry] = ()  # the images that a split was made of
-        self.alike: dict[str, str] = {}  # a warning for a made split that is too like the training images
+        self.alike: dict[
+            str, str
+        ] = {}  # a warning for an automatic split that is too like the training images
         if not placed:
             self._divide(rest, "val", "no split is given")
         elif self.training:
@@ -50,7 +53,7 @@ class Splits:
         standard = split_named(name)
         if standard in self.given:
             return str(standard)
-        if standard == "test" and self._made and "val" in self.given:
+        if standard == "test" and self._automatic and "val" in self.given:
             return "val"
         raise DetectorError(
             f"there is no split {name!r}; the splits are {', '.join([*sorted(self.given), ALL])}"
@@ -72,19 +75,16 @@ class Splits:
         """
         default = {entry.path for entry in self.entries(self.training)} if self.training else set()
         seen = trained_on or default.__contains__
-        names = [name for name in ("test", "holdout", "val", "unlisted") if name in self.given]
+        names = [name for name in HELD_OUT if name in self.given]
         apart = (name for name in names if not any(seen(entry.path) for entry in self.given[name]))
         return next(apart, names[0] if names else self.training or ALL)
 
-    def overlap_notes(self, name: str) -> list[str]:
-        """A warning if a split has images that are trained on by default."""
-        total = len(self.entries(name))
-        if not (seen := total - len(self.unseen(name, self.training))):
+    def overlap_notes(self, name: str, seen: int) -> list[str]:
+        """A warning if a split is not held out. `seen` of its images are training images or their copies."""
+        if not seen:
             return [self.alike[name]] if name in self.alike else []
-        return [
-            f"'{name}' is not held out: {seen} of its {counted(total, 'image')} are training images "
-            f"(in '{self.training}'), on which a model scores too well"
-        ]
+        share = f"{seen} of its {counted(len(self.entries(name)), 'image')}"
+        return [f"'{name}' is not held out: a model that is trained on {share} scores too well on it"]
 
     def _divide(self, entries: Sequence[Entry], held_out: str, reason: str) -> None:
         made, self.divided = split_automatically(entries), entries

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from detector.data.images import THUMBNAIL_SIDE as SIDE
+from detector.data.images import thumbnail
 from detector.data.types import Labels
 
-SIDE = 16  # of the thumbnails
 ALIKE = 0.95  # the correlation from which any two images belong together
 ALIKE_IN_SEQUENCE = 0.75  # and two whose names follow each other, as the camera may have moved
 ROWS = 256  # compared with all the others at once
@@ -20,16 +21,14 @@ Vector = NDArray[np.float32]
 
 def look(image: Image.Image) -> Vector:
     """The edges in a thumbnail. They ignore noise and exposure, and lighting that images share."""
-    grey = np.asarray(image.convert("F").resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+    grey = thumbnail(image)
     return _unit(np.concatenate([np.diff(grey, axis=axis).ravel() for axis in (0, 1)]))
 
 
 def layout(labels: Labels, size: tuple[int, int]) -> Vector:
     """Where an image's objects are, as a blur around each."""
-    boxes = np.array([label.box for label in labels.objects]).reshape(-1, 2, 2) / (
-        1 if labels.relative else size
-    )
-    boxes = boxes.clip(0, 1)
+    boxes = np.array([label.box for label in labels.objects]).reshape(-1, 2, 2)
+    boxes = (boxes if labels.relative else boxes / size).clip(0, 1)
     spread = np.maximum(abs(boxes[:, 1] - boxes[:, 0]) / 2, 1 / SIDE)[..., None]
     blurs = np.exp(-(((np.linspace(0, 1, SIDE) - boxes.mean(1)[..., None]) / spread) ** 2) / 2)
     density = (blurs[:, 1].T @ blurs[:, 0]).ravel()

@@ -1,172 +1,133 @@
-"""A CSV file with a row for each box, under a header that names its columns."""
+"""A CSV file with a row for each box."""
 
 import csv
-import io
+import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
+from detector.data.labels import reading
 from detector.data.labels.formats.listings import Listed, Listing
-from detector.data.labels.reading import (
-    GROUPED,
-    MAX_LIST_BYTES,
-    coordinate,
-    flag,
-    head,
-    number,
-    read_text,
-    written_path,
-)
+from detector.data.labels.formats.table_header import Header, csv_rows, find_header
+from detector.data.labels.formats.unread import why_unread
+from detector.data.labels.pairing import Folder
+from detector.data.labels.reading import NO_VALUE, class_name, coordinate, flag, number
+from detector.data.labels.shapes import around_outline
 from detector.data.labels.split_names import split_named
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
 from detector.text import clean
 
-# Each column's spellings, the likeliest first, in lower case, without punctuation or a unit.
-SPELLINGS = {
-    "image": "imagepath filepath imgpath filename imagename imagefile imagefilename imgname "
-    "path file image img imageid imgid photo picture frame",
-    "class": "classname labelname categoryname class label category classes labels species "
-    "objectclass object celltype type tag name classid categoryid labelid",
-    "xmin": "xmin x1 minx left xtl xleft topleftx",
-    "ymin": "ymin y1 miny top ytl ytop toplefty",
-    "xmax": "xmax x2 maxx right xbr xright bottomrightx",
-    "ymax": "ymax y2 maxy bottom ybr ybottom bottomrighty",
-    "x": "x",
-    "y": "y",
-    "cx": "cx xc xcenter xcentre centerx centrex",
-    "cy": "cy yc ycenter ycentre centery centrey",
-    "w": "boxwidth boxw w width",
-    "h": "boxheight boxh h height",
-    "image width": "imagewidth imgwidth imagew imgw width",
-    "image height": "imageheight imgheight imageh imgh height",
-    "x0": "x0",
-    "y0": "y0",
-    "split": "split subset set",
-    "difficult": "difficult",
-    "crowd": "iscrowd",
-    "rotation": "rotation",
-    "score": "score confidence conf",
-}
-LAYOUTS = (
-    ("xmin", "ymin", "xmax", "ymax"),
-    ("x0", "y0", "xmin", "ymin"),  # x0, y0, x1, y1
-    ("xmin", "ymin", "w", "h"),
-    ("cx", "cy", "w", "h"),
-    ("x", "y", "w", "h"),
-)
-NO_VALUE = ("", "na", "n/a", "nan", "null", "none", "-")
-MAX_TITLE_ROWS = 30
-NEEDED = "needs a header that names the image, the class, and xmin, ymin, xmax, ymax or x, y, width, height"
-
-Row = dict[str, str]
+Row = dict[str, str]  # the cell of each role
 
 
-def is_box_table(path: Path) -> bool:
-    """Whether a file has such a header. With a column of scores it holds detections, which are no labels."""
-    header = _header(head(path).decode("ascii", "ignore"))
-    return header is not None and "score" not in header[2]
+def claims(path: Path) -> bool:
+    """Whether a file has boxes. Scores mean detections, unless it marks crowds as Open Images does."""
+    header = find_header(reading.head(path))
+    return header is not None and ("score" not in header.columns or "crowd" in header.columns)
 
 
-def parse_box_table(path: Path) -> Listing:
+def parse(path: Path, folder: Folder) -> Listing:
     """The images that the rows name. A row with no box marks an image with no object."""
-    text = read_text(path, MAX_LIST_BYTES)
-    if (header := _header(text)) is None:
-        raise DetectorError(f"{path}: {NEEDED}")
-    delimiter, start, columns, layout = header
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    rows: dict[tuple[PurePosixPath, str | None], dict[int, Row]] = defaultdict(dict)
+    text = reading.read_text(path, reading.MAX_LIST_BYTES, folder.encoding)
+    if (header := find_header(text)) is None:
+        raise DetectorError(f"{path}: {why_unread(path)}")
+    rows = dict(_rows(path, text, header))
+    groups: dict[tuple[PurePosixPath, str | None], dict[int, Row]] = defaultdict(dict)
+    for line, row in rows.items():
+        split = row.get("split", "")
+        groups[reading.written_path(row["image"]), split_named(split) or split or None][line] = row
+    table = _Table(path, header, list(rows.values()))
+    images = [Listed(name, partial(table.labels, group), split) for (name, split), group in groups.items()]
+    notes = [] if "class" in header.columns else [f"{path}: has no class column, so its class is 'object'"]
+    return Listing(images, notes)
+
+
+def _rows(path: Path, text: str, header: Header) -> Iterator[tuple[int, Row]]:
+    """Each row with its line number, but for empty ones, totals and the header, which joined files repeat."""
+    reader = csv_rows(text, header.delimiter)
     try:
-        *_, titles = islice(reader, start + 1)
-        for cells in reader:
-            row = {role: clean(cells[i]) if i < len(cells) else "" for role, i in columns.items()}
+        for cells in islice(reader, header.rows, None):
+            row = {role: clean(cells[i]) if i < len(cells) else "" for role, i in header.columns.items()}
             where = f"{path}: line {reader.line_num}"
-            if cells == titles or not any(row.values()) or row["image"].lower() in ("total", "sum"):
+            if cells == header.titles or not any(row.values()) or row["image"].lower() in ("total", "sum"):
                 continue
-            if any(map(clean, cells[len(titles) :])):
-                raise DetectorError(f"{where} has more cells than the header; quote those with {delimiter!r}")
+            if any(map(clean, cells[len(header.titles) :])):
+                raise DetectorError(
+                    f"{where} has more cells than the header; quote those with {header.delimiter!r}"
+                )
             if not row["image"]:
                 raise DetectorError(f"{where} names no image")
-            split = row.get("split", "")
-            rows[written_path(row["image"]), split_named(split) or split or None][reader.line_num] = row
+            yield reader.line_num, row
     except csv.Error as error:
         raise DetectorError(f"{path}: line {reader.line_num}: cannot read the CSV: {error}") from error
 
-    values = {row[role] for group in rows.values() for row in group.values() for role in layout}
-    comma = any("," in value and not GROUPED.fullmatch(value) for value in values)
-    numbers = [abs(n) for value in values if (n := number(value.replace(",", "."))) == n]
-    relative = max(numbers, default=0) < 1.5 and any(n % 1 for n in numbers)
-    if relative and "x" in layout:
+
+class _Table:
+    """What only the whole file tells: how it writes numbers, and the units of its boxes and angles."""
+
+    def __init__(self, path: Path, header: Header, rows: Sequence[Row]) -> None:
+        self.path, self.header = path, header
+        values = {row[role] for row in rows for role in header.layout}
+        self.decimal, self.thousands = _marks(values)
+        numbers = [abs(n) for value in values if not math.isnan(n := number(value, self.thousands))]
+        self.relative = max(numbers, default=0) < 1.5 and any(n % 1 for n in numbers)
+        if self.relative and "x" in header.layout:
+            raise DetectorError(
+                f"{path}: its shares could be of a box's centre or corner; head them cx, cy or xmin, ymin"
+            )
+        angles = [angle for row in rows if abs(angle := number(row.get("angle", "").rstrip("°"))) > 0]
+        self.to_degrees = self._angle_unit(angles) if angles else 0
+
+    def _angle_unit(self, angles: Sequence[float]) -> float:
+        title = self.header.titles[self.header.columns["angle"]].strip()
+        if self.relative:
+            raise DetectorError(f"{self.path}: its boxes are rotated by {title!r}, so they must be in pixels")
+        if "rad" in title.lower():
+            return 180 / math.pi
+        no_radians = max(map(abs, angles)) > math.tau or not any(angle % 1 for angle in angles)
+        if re.search("deg|°", title.lower()) or (title.lower() == "rotation" and no_radians):
+            return 1
         raise DetectorError(
-            f"{path}: its shares could be of a box's centre or corner; head them cx, cy or xmin, ymin"
+            f"{self.path}: its column {title!r} could be in degrees or radians; head it angle_deg or "
+            "angle_rad, or remove it if it does not rotate the boxes"
         )
-    read = partial(_labels, path, layout, comma, relative)
-    images = [Listed(name, partial(read, group), split) for (name, split), group in rows.items()]
-    return Listing(
-        images, [] if "class" in columns else [f"{path}: has no class column, so its class is 'object'"]
-    )
 
+    def labels(self, rows: Mapping[int, Row]) -> Labels:
+        boxed = {
+            f"{self.path}: line {line}": row
+            for line, row in rows.items()
+            if any(row[role].lower() not in NO_VALUE for role in self.header.layout)
+        }
+        first = next(iter(rows.values()))
+        width, height = (number(first.get(f"image {side}"), {","}) for side in ("width", "height"))
+        objects = [self._label(where, row) for where, row in boxed.items()]
+        return Labels(f"{self.path}: {first['image']}", objects, (width, height), self.relative)
 
-def _header(text: str) -> tuple[str, int, dict[str, int], Sequence[str]] | None:
-    """The delimiter, the header's row, each column's place, and the columns that make a box."""
-    for delimiter in ",;\t|":
-        reader = csv.reader(
-            io.StringIO(text[: 2**16], newline=None), delimiter=delimiter, skipinitialspace=True
-        )
-        for start, cells in enumerate(islice(reader, MAX_TITLE_ROWS)):
-            plain = [re.sub(r"\(.*\)|\[.*\]|[\W_]px$|[\W_]", "", cell.lower()) for cell in cells]
-            plain = [re.sub("^(bbox|boundingbox)", "box", title) for title in plain]
-            places = {title.removeprefix("box"): i for i, title in enumerate(plain)}
-            places |= {title: i for i, title in reversed(list(enumerate(plain)))}
-            columns: dict[str, int] = {}
-            for role, spellings in SPELLINGS.items():
-                if found := [places[title] for title in spellings.split() if title in places]:
-                    columns[role] = found[0]
-            if "image" not in columns and "name" in places and columns["class"] != places["name"]:
-                columns["image"] = places["name"]
-            layout = next((roles for roles in LAYOUTS if columns.keys() >= set(roles)), None)
-            if layout and "image" in columns:
-                # `width` and `height` are the image's, unless the box needs them.
-                taken = {columns[role] for role in layout}
-                return (
-                    delimiter,
-                    start,
-                    {r: i for r, i in columns.items() if r in layout or i not in taken},
-                    layout,
-                )
-    return None
-
-
-def _labels(
-    path: Path, layout: Sequence[str], comma: bool, relative: bool, rows: Mapping[int, Row]
-) -> Labels:
-    def value(where: str, role: str, text: str) -> float:
-        if comma and "," not in text and GROUPED.fullmatch(text.replace(".", ",")):
-            text = text.replace(
-                ".", ","
-            )  # among decimal commas a point may part thousands, so this is refused
-        elif comma and "." not in text:
-            text = text.replace(",", ".")
-        return coordinate(where, role, text)
-
-    objects = []
-    for line, row in rows.items():
-        where = f"{path}: line {line}"
-        if all(row[role].lower() in NO_VALUE for role in layout):
-            continue
-        if not (name := row.get("class", "object")):
-            raise DetectorError(f"{where} has a box but no class")
-        x, y, u, v = (value(where, role, row[role]) for role in layout)
+    def _label(self, where: str, row: Row) -> Label:
+        layout = self.header.layout
+        name = class_name(where, "class for its box", row.get("class", "object"))
+        values = [coordinate(where, role, row[role], self.decimal, self.thousands) for role in layout]
+        x, y, u, v = values if len(layout) == 4 else around_outline(values)
+        if not self.header.rows and "xmax" in layout and (u < x or v < y):
+            raise DetectorError(f"{where} is not keras-retinanet's x1, y1, x2, y2; give the file a header")
         if "cx" in layout:
             x, y = x - u / 2, y - v / 2
         box = (x, y, x + u, y + v) if "w" in layout else (x, y, u, v)
-        angle = 0 if relative else number(row.get("rotation", "").replace(",", "."))
-        objects.append(
-            Label(name, box, bool(flag(row.get("difficult"))), bool(flag(row.get("crowd"))), angle=angle)
-        )
-    first = next(iter(rows.values()))
-    width, height = (number(first.get(f"image {side}", "").replace(",", ".")) for side in ("width", "height"))
-    return Labels(f"{path}: {first['image']}", objects, (width, height), relative)
+        difficult, crowd = (flag(where, role, row.get(role)) for role in ("difficult", "crowd"))
+        angle = number(row.get("angle", "").rstrip("°")) * self.to_degrees
+        return Label(name, box, difficult, crowd, angle=angle)
+
+
+def _marks(values: Iterable[str]) -> tuple[set[str], set[str]]:
+    """The marks that a file's unambiguous numbers have before their decimals, and between their thousands."""
+    decimal, thousands = set(), set()
+    for value in values:
+        if not reading.AMBIGUOUS.fullmatch(value) and not math.isnan(number(value)):
+            marks = re.findall("[.,]", value)
+            decimal.update(marks[-1:])
+            thousands.update(marks[:-1])
+    return decimal or {"."}, thousands

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from detector.data.labels.formats.coco_file import CocoFile, NotCocoError
 from detector.data.labels.formats.listings import Listed, Listing, read_listings, split_names
-from detector.data.labels.pairing import ImageIndex
+from detector.data.labels.pairing import Folder
 from detector.data.labels.reading import head
 from detector.data.labels.split_names import split_named
 from detector.data.types import Source
@@ -19,27 +19,27 @@ COMPANIONS = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panopt
 DOWNLOAD = re.compile(r"instances_((?:train|val)20\d\d)")
 
 
-def is_coco(path: Path) -> bool:
+def claims(path: Path) -> object:
     """Whether a JSON file starts as COCO's do, or is named as if it should."""
     named = split_named(path.stem) or re.search("instances|annotations|coco", path.stem.lower())
-    return bool(named or re.search(rb'"(images|annotations|licenses)"\s*:\s*\[|"supercategory"', head(path)))
+    return named or re.search(r'"(images|annotations|licenses)"\s*:\s*\[|"supercategory"', head(path))
 
 
-def read_coco(root: Path, paths: Sequence[Path], index: ImageIndex) -> Source:
+def read(folder: Folder, paths: Sequence[Path]) -> Source:
     """Read the files that hold boxes."""
-    splits, skipped = split_names(paths, root), _not_worth_parsing(paths, index)
+    splits, skipped = split_names(paths, folder.root), _not_worth_parsing(paths, folder)
     files = {}
     for path in paths:
         with suppress(DetectorError):  # `listing` meets it again
             if path not in skipped:
-                files[path] = CocoFile(path)
+                files[path] = CocoFile(path, folder.encoding)
     with_boxes = {(splits[p], p.parent) for p, f in files.items() if f.has_labels and not f.has_keypoints}
 
-    def listing(path: Path) -> Listing:
+    def listing(path: Path, folder: Folder) -> Listing:
         if path in skipped:
             return Listing([], [f"{path}: skipped, as {skipped[path]}"])
         try:
-            file = files.get(path) or CocoFile(path)
+            file = files.get(path) or CocoFile(path, folder.encoding)
         except NotCocoError as error:
             return Listing([], [f"{error}; skipped"])
         if not file.has_labels:
@@ -49,16 +49,14 @@ def read_coco(root: Path, paths: Sequence[Path], index: ImageIndex) -> Source:
         images = [Listed(name, partial(file.labels, name)) for name in file.images]
         return Listing(images, file.notes(), file.category_ids)
 
-    return read_listings("COCO", listing, root, paths, index)
+    return read_listings(listing, folder, paths)
 
 
-def _not_worth_parsing(paths: Sequence[Path], index: ImageIndex) -> dict[Path, str]:
+def _not_worth_parsing(paths: Sequence[Path], folder: Folder) -> dict[Path, str]:
     """Those files, each with the reason."""
     wanted = [path for path in paths if not path.name.startswith(COMPANIONS)] or list(paths)
     reasons = {path: "it is not an instances file" for path in paths if path not in wanted}
     # The download has every split's annotations, but people fetch only some of the images.
-    folders = {path: match[1] for path in wanted if (match := DOWNLOAD.fullmatch(path.stem))}
-    absent = {
-        p: f"there is no {name} folder of images" for p, name in folders.items() if not index.has_folder(name)
-    }
-    return reasons | absent if len(absent) < len(folders) else reasons
+    names = {path: match[1] for path in wanted if (match := DOWNLOAD.fullmatch(path.stem))}
+    absent = {p: f"there is no {name} folder of images" for p, name in names.items() if not folder.has(name)}
+    return reasons | absent if len(absent) < len(names) else reasons

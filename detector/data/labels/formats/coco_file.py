@@ -5,7 +5,17 @@ from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from detector.data.labels.reading import Record, coordinate, flag, number, read_json, records, written_path
+from detector.data.labels.formats.unread import why_unread
+from detector.data.labels.reading import (
+    Encoding,
+    Record,
+    coordinate,
+    flag,
+    number,
+    read_json,
+    records,
+    written_path,
+)
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
 from detector.text import clean, counted
@@ -18,9 +28,12 @@ class NotCocoError(DetectorError):
 class CocoFile:
     """`images` has the records of each file name, and `labels` gives that image's objects."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        content = _load(path)
+    def __init__(self, path: Path, encoding: Encoding = "utf-8") -> None:
+        self.path, content = path, read_json(path, encoding, _without_mask)
+        if not isinstance(content, dict) or not isinstance(content.get("images"), list):
+            raise NotCocoError(
+                f"{path}: {why_unread(path) or 'not a COCO file, as it has no list of images'}"
+            )
         images, annotations, categories = (
             records(str(path), content, key) for key in ("images", "annotations", "categories")
         )
@@ -89,22 +102,13 @@ class CocoFile:
         box = item.get("bbox")
         if not isinstance(box, list) or len(box) != 4:
             raise DetectorError(f"{where} needs a bbox of x, y, width and height, got {box!r:.60}")
-        crowd, ignore = flag(item.get("iscrowd")), flag(item.get("ignore"))
-        if crowd is None or ignore is None:
-            raise DetectorError(f"{where} needs 0 or 1 in {'iscrowd' if crowd is None else 'ignore'}")
+        crowd, ignore = (flag(where, field, item.get(field)) for field in ("iscrowd", "ignore"))
         x, y, width, height = (coordinate(where, "bbox", value) for value in box)
         area = number(item.get("area"))
         corners = x, y, x + width, y + height
         attributes = item.get("attributes")  # CVAT's
         angle = number(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
         return Label(self._names[category], corners, ignore, crowd, area if area > 0 else None, angle)
-
-
-def _load(path: Path) -> Record:
-    content = read_json(path, _without_mask)
-    if not isinstance(content, dict) or not isinstance(content.get("images"), list):
-        raise NotCocoError(f"{path}: not a COCO file, as it has no list of images")
-    return content
 
 
 def _without_mask(item: Record) -> Record:

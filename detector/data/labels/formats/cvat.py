@@ -3,25 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from detector.data.labels import reading
 from detector.data.labels.formats.listings import Listed, Listing
-from detector.data.labels.reading import (
-    MAX_LIST_BYTES,
-    coordinate,
-    flag,
-    head,
-    number,
-    read_xml,
-    written_path,
-)
+from detector.data.labels.pairing import Folder
+from detector.data.labels.reading import class_name, coordinate, flag, head, number, written_path
 from detector.data.labels.shapes import around_ellipse, around_points, read_points, unboxed
 from detector.data.labels.split_names import split_named
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
-from detector.text import clean
 
 FIELDS = {
     "box": ("xtl", "ytl", "xbr", "ybr"),
@@ -31,42 +24,58 @@ FIELDS = {
 }
 
 
-def is_cvat(path: Path) -> bool:
+def claims(path: Path) -> object:
     """Whether an XML file starts as CVAT's do."""
-    return bool(re.search(rb"<annotations[\s>].*<(meta|image|track)[\s>]", head(path), re.DOTALL))
+    return re.search(r"(?s)<annotations[\s>].*<(meta|image|track)[\s>]", head(path))
 
 
-def parse_cvat(path: Path) -> Listing:
+def parse(path: Path, folder: Folder) -> Listing:
     """The images of a file, and the frames that its tracks pass through."""
-    root = read_xml(path, MAX_LIST_BYTES)
+    root = reading.read_xml(path, reading.MAX_LIST_BYTES, folder.encoding)
     shapes: dict[tuple[str, str], list[Element]] = defaultdict(list)  # by subset and name
     sizes = {}
     for place, image in enumerate(root.findall("image"), 1):
-        if not (name := clean(image.get("name"))):
-            raise DetectorError(f"{path}: image {place} has no name")
-        shapes[image.get("subset", ""), name] += [shape for shape in image if shape.tag != "tag"]
-        sizes[image.get("subset", ""), name] = number(image.get("width")), number(image.get("height"))
+        image_key = image.get("subset", ""), class_name(f"{path}: image {place}", "name", image.get("name"))
+        shapes[image_key] += [shape for shape in image if shape.tag != "tag"]
+        sizes[image_key] = number(image.get("width")), number(image.get("height"))
     tasks = {task.findtext("id"): task for task in root.iterfind("meta//task")}
+    first_still = cache(partial(_first_still, path, folder))
     for track in root.findall("track"):
-        meta = tasks.get(track.get("task_id"), root)
+        meta, subset = tasks.get(track.get("task_id"), root), track.get("subset", "")
         width, height = (number(meta.findtext(f".//original_size/{side}")) for side in ("width", "height"))
+        where = f"{path}: track {track.get('id')}"
         for shape in track:
-            if not flag(shape.get("outside")):
-                frame = coordinate(f"{path}: track {track.get('id')}", "frame", shape.get("frame"))
-                image_key = track.get("subset", ""), f"frame_{frame:06.0f}"
+            if not flag(where, "outside", shape.get("outside")):
+                name = _still(coordinate(where, "frame", shape.get("frame")) + first_still(meta, subset))
                 shape.set("label", track.get("label", ""))
-                shapes[image_key].append(shape)
-                sizes[image_key] = width, height
-    # A project keeps each subset's images in a folder of that name.
-    return Listing(
-        [
-            Listed(
-                written_path(subset) / written_path(name),
-                partial(_labels, f"{path}: {name}", items, sizes[subset, name]),
-                split_named(subset),
-            )
-            for (subset, name), items in shapes.items()
-        ]
+                shapes[subset, name].append(shape)
+                sizes[subset, name] = width, height
+    images = []
+    for (
+        subset,
+        name,
+    ), items in shapes.items():  # a project keeps each subset's images in a folder of its name
+        read = partial(_labels, f"{path}: {name}", items, sizes[subset, name])
+        images.append(Listed(written_path(subset) / written_path(name), read, split_named(subset)))
+    return Listing(images)
+
+
+def _still(frame: float) -> str:
+    return f"frame_{frame:06.0f}"
+
+
+def _first_still(path: Path, folder: Folder, meta: Element, subset: str) -> int:
+    """The number in the name of frame 0. CVAT counts from 0 and ffmpeg from 1, so its last is one higher."""
+    start, stop, size = (number(meta.findtext(f".//{tag}")) for tag in ("start_frame", "stop_frame", "size"))
+    names = [written_path(subset) / _still(frame) for frame in (0, 1, stop + 1 if stop >= 0 else size)]
+    zero, one, past_the_end = folder.find(names, path.parent, split_named(subset))
+    if zero or not one or (start == 1 and not past_the_end):
+        return 0
+    if past_the_end:
+        return 1
+    raise DetectorError(
+        f"{path}: its frames count from 0, and the first image, {one[0].name}, could be frame 0 or 1; "
+        "add the video's missing frames, or export the images from CVAT"
     )
 
 
@@ -82,9 +91,8 @@ def _labels(origin: str, shapes: Sequence[Element], size: tuple[float, float]) -
 
 
 def _label(where: str, shape: Element) -> Label:
-    if not (name := clean(shape.get("label"))):
-        raise DetectorError(f"{where} has no label")
-    hard = bool(flag(shape.findtext("attribute[@name='difficult']")))
+    name = class_name(where, "label", shape.get("label"))
+    hard = flag(where, "difficult", shape.findtext("attribute[@name='difficult']"))
     if shape.tag == "polygon":
         pairs = [pair.split(",") for pair in shape.get("points", "").split(";") if pair.strip()]
         return Label(name, around_points(read_points(where, pairs)), hard)
@@ -92,6 +100,5 @@ def _label(where: str, shape: Element) -> Label:
     angle = coordinate(where, "rotation", shape.get("rotation") or 0)
     if shape.tag == "box":
         return Label(name, (x, y, u, v), hard, angle=angle)
-    return Label(
-        name, (x, y, x + u, y + v) if shape.tag == "mask" else around_ellipse(x, y, u, v, angle), hard
-    )
+    box = (x, y, x + u, y + v) if shape.tag == "mask" else around_ellipse(x, y, u, v, angle)
+    return Label(name, box, hard)

@@ -5,34 +5,34 @@ import re
 from pathlib import Path
 
 from detector.data.labels.formats.per_image import PerImage
-from detector.data.labels.reading import Record, flag, head, number, read_json, records
+from detector.data.labels.reading import Encoding, Record, class_name, flag, head, number, read_json, records
 from detector.data.labels.shapes import Point, around_ellipse, around_points, read_points, unboxed
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
-from detector.text import clean, fold
+from detector.text import fold
 
 NO_AREAS = ("point", "points", "line", "linestrip")
 NO_OBJECTS = ("__ignore__", "_background_")  # LabelMe's own names
 
 
-def _claims(path: Path) -> bool:
-    return bool(re.search(rb'"shapes"\s*:\s*\[|"imageData"\s*:', head(path)))
+def claims(path: Path) -> object:
+    """Whether a JSON file starts as LabelMe's do."""
+    return re.search(r'"shapes"\s*:\s*\[|"imageData"\s*:', head(path))
 
 
-def _load(path: Path) -> Record:
-    content = read_json(path)
+def _load(path: Path, encoding: Encoding) -> Record:
+    content = read_json(path, encoding)
     if not isinstance(content, dict) or "shapes" not in content:
         raise DetectorError(f"{path}: not a LabelMe file, as it has no list of shapes")
     return content
 
 
-def _labels(path: Path) -> Labels:
-    content, notes = _load(path), []
+def _labels(path: Path, encoding: Encoding) -> Labels:
+    content, notes = _load(path, encoding), []
     objects: dict[tuple[str, bool, str], list[Point]] = {}
     for place, shape in enumerate(records(str(path), content, "shapes"), 1):
         where, kind = f"{path}: shape {place}", fold(str(shape.get("shape_type") or "polygon"))
-        if shape.get("label") is None or not (name := clean(str(shape["label"]))):
-            raise DetectorError(f"{where} has no label")
+        name = class_name(where, "label", shape.get("label"))
         if kind in NO_AREAS or name in NO_OBJECTS:
             notes.append(unboxed(where, kind if kind in NO_AREAS else name))
             continue
@@ -44,10 +44,11 @@ def _labels(path: Path) -> Labels:
         # Polygons of one label and group are the parts of one object.
         whole = kind != "polygon" or shape.get("group_id") is None
         identity = where if whole else str(shape["group_id"])
-        objects.setdefault((name, bool(flag(shape.get("difficult"))), identity), []).extend(points)
+        hard = flag(where, "difficult", shape.get("difficult"))
+        objects.setdefault((name, hard, identity), []).extend(points)
     labels = [Label(name, around_points(points), hard) for (name, hard, _), points in objects.items()]
     size = number(content.get("imageWidth")), number(content.get("imageHeight"))
     return Labels(str(path), labels, size, notes=notes)
 
 
-LABELME = PerImage("LabelMe", ".json", _claims, lambda path: str(_load(path).get("imagePath") or ""), _labels)
+LABELME = PerImage(".json", claims, lambda *file: str(_load(*file).get("imagePath") or ""), _labels)

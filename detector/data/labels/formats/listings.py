@@ -1,14 +1,11 @@
 """Formats in which one file lists many images: a file for each split, or one for all."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
-from urllib.parse import unquote
 
-from detector.data.labels.pairing import ImageIndex
-from detector.data.labels.reading import written_path
+from detector.data.labels.pairing import Folder
 from detector.data.labels.split_names import split_mentioned, split_of_folder
 from detector.data.types import Entry, Labels, Source
 from detector.errors import DetectorError
@@ -30,24 +27,22 @@ class Listing(NamedTuple):
     category_ids: Mapping[str, int] | None = None  # COCO's
 
 
-def read_listings(
-    name: str, parse: Callable[[Path], Listing], root: Path, paths: Sequence[Path], index: ImageIndex
-) -> Source:
+def read_listings(parse: Callable[[Path, Folder], Listing], folder: Folder, paths: Sequence[Path]) -> Source:
     """Find each file's images. A split is given in the file, by its name or folder, or by the image's."""
-    source = Source(name)
+    source = Source()
     splits: dict[str | None, dict[Path, Entry]] = defaultdict(dict)
-    for path, own_split in split_names(paths, root).items():
+    for path, own_split in split_names(paths, folder.root).items():
         try:
-            listing = parse(path)
+            listing = parse(path, folder)
         except DetectorError as error:
-            splits[own_split][path] = Entry.broken(path, str(error).removeprefix(f"{path}: "))
+            splits[own_split][path] = Entry.broken(path, error)
             continue
         source.notes += listing.notes
         groups = defaultdict(list)
         for image in listing.images:
             groups[image.split or own_split].append(image)
         for split, images in groups.items():
-            found = _find([image.name for image in images], path.parent, split, index)
+            found = folder.find([image.name for image in images], path.parent, split)
             for image, matches in zip(images, found, strict=True):
                 if len(matches) == 1:
                     entry = Entry(matches[0], image.read, listing.category_ids)
@@ -55,13 +50,13 @@ def read_listings(
                     reason = f"could be {' or '.join(map(str, matches))}" if matches else "no such image"
                     entry = Entry.broken(path.parent / image.name, f"{reason}, listed in {path.name}")
                 # COCO has a file for each split, so there an image's folder says nothing.
-                by_folder = index.split_of(matches[0]) if matches and listing.category_ids is None else None
+                by_folder = folder.split_of(matches[0]) if matches and listing.category_ids is None else None
                 entries = splits[split or by_folder]
                 entries[entry.path] = _agreed(entries[entry.path], entry) if entry.path in entries else entry
     for split, entries in splits.items():
         source.add(split, list(entries.values()))
     listed = {entry.path for entry in source.entries()}
-    source.unannotated = [path for path in index.images if path not in listed]
+    source.unannotated = [path for path in folder.images if path not in listed]
     return source
 
 
@@ -78,28 +73,12 @@ def split_names(paths: Sequence[Path], root: Path) -> dict[Path, str | None]:
     return names
 
 
-def _find(
-    names: Sequence[PurePosixPath], near: Path, split: str | None, index: ImageIndex
-) -> list[list[Path]]:
-    """The matches of each name as written, or else of the name that it had before Label Studio got it."""
-    found = index.find(names, near, split)
-    if all(found):
-        return found
-    # An upload gets eight hex digits in front, underscores for its spaces, and loses its punctuation.
-    originals = {re.sub(r"[^-\w.]", "", path.name.replace(" ", "_")): path.name for path in index.images}
-    decoded = [written_path(unquote(str(name))) for name in names]
-    bare = [(name.parent, re.sub("^[0-9a-f]{8}-", "", name.name)) for name in decoded]
-    for spellings in (decoded, [folder / originals.get(name, name) for folder, name in bare]):
-        found = [a or b for a, b in zip(found, index.find(spellings, near, split), strict=True)]
-    return found
-
-
 def _agreed(first: Entry, second: Entry) -> Entry:
     """One entry for an image that a split lists in two places."""
     try:
         a, b = first.read(), second.read()
     except DetectorError as error:
-        return Entry.broken(first.path, str(error).removeprefix(f"{first.path}: "))
+        return Entry.broken(first.path, error)
     if {label[:4] for label in a.objects} == {label[:4] for label in b.objects}:
         return first
     reason = f"has different boxes in ({a.origin}) and ({b.origin}); keep one, or give its file as DATA"

@@ -1,31 +1,38 @@
 """One data set out of several formats, as when the labelling tool or its setting was changed on the way."""
 
-from collections.abc import Set
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
-from detector.data.labels.pairing import key, place
+from detector.data.images import read_image, thumbnail
+from detector.data.labels.pairing import UPLOAD, key, place
 from detector.data.types import Entry, Source
+from detector.errors import DetectorError
 from detector.text import counted
 
+RESAVED = 4  # the grey levels by which saving an image anew may move a pixel of its thumbnail
 
-def fill_in(source: Source, other: Source, images: Set[Path], origin: Path) -> None:
-    """Give `source` the labels that it lacks for `images`, from `other`, which was found at `origin`."""
-    known = {place(entry.path): entry for entry in source.entries()}
-    labelled = [entry for entry in known.values() if entry.labelled]
-    # Another export of the same set brings copies of its images.
-    copies = {_likeness(entry.path) for entry in labelled if entry.path.is_file()}
+
+def fill_in(source: Source, other: Source, images: Sequence[Path]) -> bool:
+    """Give `source` the labels that it lacks for `images` from `other`, and tell whether there were any."""
+    known, inside = {place(entry.path): entry for entry in source.entries()}, set(map(place, images))
+    namesakes = defaultdict(list)
+    for spot, entry in known.items():
+        if entry.labelled and spot.is_file():
+            namesakes[_original_name(spot)].append(spot)
     added: dict[Path, Entry] = {}
     for entry in other.entries():
-        if not entry.labelled or (spot := place(entry.path)) not in images or not spot.is_file():
+        if not entry.labelled or (spot := place(entry.path)) not in inside or not spot.is_file():
             continue
         if spot in known:
             if not known[spot].labelled:
                 added[spot] = Entry(known[spot].path, entry.read, entry.category_ids)
-        elif _likeness(spot) not in copies:
+        elif not any(_is_copy(spot, image) for image in namesakes.get(_original_name(spot), [])):
             added[spot] = entry
     if not added:
-        source.notes.insert(0, f"read the {source.format} annotations, and not those in {origin}")
-        return
+        return False
+    unlabelled = not any(entry.labelled for entry in known.values())
     known |= added
     placed = {place(entry.path) for entries in source.splits.values() for entry in entries}
     for entries in (*source.splits.values(), source.unsplit):
@@ -35,12 +42,23 @@ def fill_in(source: Source, other: Source, images: Set[Path], origin: Path) -> N
         source.add(split, [known[spot] for spot in spots if spot in known and spot not in placed])
     source.add(None, list(added.values()))
     source.unannotated = [path for path in source.unannotated if place(path) not in added]
-    source.backgrounds = [path for path in source.backgrounds if place(path) not in added]
+    source.backgrounds = {path for path in source.backgrounds if place(path) not in added}
     note = f"read {other.format} labels for {counted(len(added), 'image')} with none in {source.format}"
     source.notes = [note, *source.notes, *other.notes]
-    if not labelled:
+    if unlabelled:
         source.format = other.format
+    return True
 
 
-def _likeness(image: Path) -> tuple[str, int]:
-    return key(image).partition(".rf.")[0], image.stat().st_size
+def _original_name(image: Path) -> str:
+    """An image's name without what Label Studio and Roboflow add to it."""
+    return re.sub(r"(_[a-z]{3,4})?\.rf\..*", "", UPLOAD.sub("", key(image)))
+
+
+def _is_copy(a: Path, b: Path) -> bool:
+    """Whether two namesakes show one picture. Another export of a set brings copies, often saved anew."""
+    try:
+        same_size = a.stat().st_size == b.stat().st_size
+        return same_size or abs(thumbnail(read_image(a)) - thumbnail(read_image(b))).max() <= RESAVED
+    except DetectorError:  # reported when its split is read
+        return False

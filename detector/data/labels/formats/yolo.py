@@ -3,93 +3,92 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from urllib.parse import unquote
 
 from detector.data.images import SUFFIXES
 from detector.data.images.walk import walk, with_suffix
-from detector.data.labels.formats.yolo_classes import CONFIG_NAMES, ClassLists, is_class_list
-from detector.data.labels.formats.yolo_files import class_names, read_labels, read_yaml
-from detector.data.labels.pairing import key, place
-from detector.data.labels.reading import MAX_LIST_BYTES, head, read_lines, written_path
+from detector.data.labels.formats import yolo_classes
+from detector.data.labels.formats.yolo_rows import hold_polygons, read_labels
+from detector.data.labels.pairing import UPLOAD, Folder, key, place, stem, uploaded
+from detector.data.labels.reading import MAX_LIST_BYTES, Record, head, read_lines, written_path
 from detector.data.labels.split_names import read_lists, split_named, split_of_folder
 from detector.data.types import Entry, Labels, Source
 from detector.errors import DetectorError
-from detector.text import fold
+from detector.text import fold, some
 
-LABEL_FOLDERS = re.compile(
-    r"(yolo[-_ ]?)?(labels?|annotations?|anns?|txts?)([-_ ]?yolo)?|yolo", re.IGNORECASE
-)
+LABEL_FOLDERS = re.compile(r"(?i)(yolo[-_ ]?)?(labels?|annotations?|anns?|txts?)([-_ ]?yolo)?|yolo|labeltxt")
 NULLS = ("", "~", "null", "Null", "NULL", "None")
 
 
-def is_config(path: Path) -> bool:
+def claims(path: Path) -> object:
     """Whether a YAML file is named as a data set's, or has class names."""
-    return path.stem.lower() in CONFIG_NAMES or bool(re.search(rb"\bnames[\"']?\s*:", head(path)))
+    return path.stem.lower() in yolo_classes.CONFIG_NAMES or re.search(r"\bnames[\"']?\s*:", head(path))
 
 
-def read_yolo(path: Path, files: Sequence[Path] = ()) -> Source:
-    """Read the splits that a YAML file gives. Its `download` key is never looked at."""
-    config, folder, source = read_yaml(path), path.parent, Source("YOLO")
-    lists = ClassLists(folder, files, source.notes, (path, class_names(path, config)))
-    reader = _Reader(source, lists, "kpt_shape" in config)
-    bases = [folder]
+def read(folder: Folder, configs: Sequence[Path]) -> Source:
+    """Read the splits that the topmost YAML file gives, or else the folder. `download` is never looked at."""
+    if not configs:
+        return _Reader(folder).read_folder(folder.root)
+    ranks = {path: (len(path.parts), path.stem.lower() not in yolo_classes.CONFIG_NAMES) for path in configs}
+    path, *others = (path for path in configs if ranks[path] == min(ranks.values()))
+    if others:
+        raise DetectorError(f"found {' and '.join(map(str, [path, *others]))}; give one of them as DATA")
+    config, home = yolo_classes.read_yaml(path, folder.encoding), path.parent
+    reader = _Reader(folder, (path, yolo_classes.class_names(path, config)), "kpt_shape" in config)
+    source, bases = reader.source, [home]
     for text in _texts(path, config, "path"):
-        given = Path(os.path.normpath(folder / os.path.expanduser(written_path(text))))
-        bases = [given, folder] if os.path.isdir(given) else [folder, folder / given.name, folder.parent]
-    if not (keys := [name for name in config if split_named(name) and _texts(path, config, name)]):
+        given = Path(os.path.normpath(home / os.path.expanduser(written_path(text))))
+        bases = [given, home] if os.path.isdir(given) else [home, home / given.name, home.parent]
+    places = [(name, text) for name in config if split_named(name) for text in _texts(path, config, name)]
+    if not places:
         return reader.read_folder(bases[0])
-    for name in keys:
-        split = split_named(name)
-        for text in _texts(path, config, name):
-            if (found := _locate(text, bases)) is None:
-                if split == "train":
-                    source.add(
-                        split, [Entry.broken(folder / text, f"not found, though {path.name} names it")]
-                    )
-                else:  # exports name a test folder whether or not they have one
-                    source.notes.append(f"{path}: skipped '{name}: {text}', which is not there")
-                continue
-            if (local := _locate(text, [folder])) and not local.samefile(found):
-                source.notes.append(f"{path}: its 'path' leads to {found}, so {local} is not read")
-            if found.is_dir():
-                reader.add(split, with_suffix(walk(found), *SUFFIXES))
-            else:
-                reader.add_list(split, read_lines(found, MAX_LIST_BYTES), [found.parent, *bases])
-    return reader.finish(files)
-
-
-def read_yolo_folder(root: Path, files: Sequence[Path]) -> Source:
-    """Read a folder that has no YAML file."""
-    source = Source("YOLO")
-    return _Reader(source, ClassLists(root, files, source.notes), keypoints=False).read_folder(root)
+    for name, text in places:
+        split, found = split_named(name), _locate(text, bases)
+        if found and (local := _locate(text, [home])) and not local.samefile(found):
+            source.notes.append(f"{path}: its 'path' leads to {found}, so {local} is not read")
+        if found and found.is_dir():
+            reader.add(split, with_suffix(walk(found), *SUFFIXES))
+        elif found:
+            reader.add_list(split, read_lines(found, MAX_LIST_BYTES, folder.encoding), [found.parent, *bases])
+        elif split == "train":
+            source.add(split, [Entry.broken(home / text, f"not found, though {path.name} names it")])
+        else:  # exports name a test folder whether or not they have one
+            source.notes.append(f"{path}: skipped '{name}: {text}', which is not there")
+    return reader.finish(folder.images)
 
 
 class _Reader:
-    """Fills a source with images and their label files."""
+    """Fills a source with images and their label files. With `keypoints`, no row is a polygon."""
 
-    def __init__(self, source: Source, lists: ClassLists, keypoints: bool) -> None:
-        self.source, self.lists, self.keypoints = source, lists, keypoints
-        self.label_folders = cache(_label_folders)
-        self.texts: dict[Path, dict[str, Path]] = {}  # the text files of each folder that was looked in
-        self.images: dict[Path, set[str]] = defaultdict(set)  # and the images that they may belong to
-        self.backgrounds: set[Path] = set()
+    def __init__(
+        self, folder: Folder, config: tuple[Path, yolo_classes.Names] | None = None, keypoints: bool = False
+    ) -> None:
+        self.source, self.encoding, self.keypoints = Source(), folder.encoding, keypoints
+        self.lists = yolo_classes.ClassLists(folder, self.source.notes, config)
+        self.label_folders, self.texts, self.uploads = (
+            cache(_label_folders),
+            cache(_label_files),
+            cache(_uploads),
+        )
+        self.polygons = cache(lambda labels: hold_polygons(list(self.texts(labels).values()), self.encoding))
+        self.wanted: dict[Path, set[str]] = defaultdict(set)  # the names that each folder was asked for
         self.spellings: dict[Path, Path] = {}  # an image keeps one path, so that splits can be compared
 
     def read_folder(self, root: Path) -> Source:
         files = walk(root)
-        lists = read_lists(files, root)
+        lists = read_lists(files, root, self.encoding)
         for name, path, lines in lists:
             self.add_list(name, lines, [path.parent, root])
         groups = defaultdict(list)
         for image in with_suffix(files, *SUFFIXES):
             groups[image.parent].append(image)
         for folder, images in groups.items():
-            if any(map(self._label_file, images)) or split_of_folder(folder, root):
+            if any(map(self._labels_of, images)) or split_of_folder(folder, root):
                 self.add(None if lists else split_of_folder(folder, root), images)
-        return self.finish(files)
+        return self.finish(with_suffix(files, *SUFFIXES))
 
     def add_list(self, split: str | None, lines: Sequence[str], bases: Sequence[Path]) -> None:
         found = {line: _locate(line, bases) for line in lines if line}
@@ -99,45 +98,68 @@ class _Reader:
 
     def add(self, split: str | None, images: Sequence[Path]) -> None:
         images = [self.spellings.setdefault(place(image), image) for image in images]
-        labels = [self._label_file(image) for image in images]
+        labels = [self._labels_of(image) for image in images]
         folders = [self.label_folders(image.parent)[0] for image in images]
         lost = not any(labels) and not any(folder.is_dir() for folder in set(folders))
-        for image, label, folder in zip(images, labels, folders, strict=True):
+        for image, found, folder in zip(images, labels, folders, strict=True):
             if lost:
                 entry = Entry.wanting(image, f"{folder}: no such folder, so {image} has no labels")
-            elif label is None:
-                self.backgrounds.add(image)
+            elif not found:
+                self.source.backgrounds.add(image)
                 entry = Entry(image, partial(Labels, str(image), ()), labelled=False)
+            elif found[1:]:
+                entry = Entry.broken(image, f"both {found[0]} and {found[1]} label it; keep one")
             else:
-                try:
-                    names = self.lists.names(label.parent, image.parent)
-                    entry = Entry(image, partial(read_labels, label, names, self.keypoints))
-                except DetectorError as error:
-                    entry = Entry.broken(image, str(error))
+                entry = self._entry(image, found[0])
             self.source.add(split, [entry])
 
-    def finish(self, files: Sequence[Path]) -> Source:
-        source = self.source
-        source.backgrounds = sorted(self.backgrounds)
-        source.unannotated = [p for p in with_suffix(files, *SUFFIXES) if place(p) not in self.spellings]
-        source.notes += [
-            f"{path}: skipped, as no split has an image of its name"
-            for folder, texts in self.texts.items()
-            for name, path in texts.items()
-            if name not in self.images[folder] and not name.startswith("readme") and not split_named(name)
-        ]
-        return source
+    def finish(self, images: Sequence[Path]) -> Source:
+        self.source.unannotated = [path for path in images if place(path) not in self.spellings]
+        if spare := [
+            path
+            for folder, wanted in self.wanted.items()
+            for name, path in self.texts(folder).items()
+            if name not in wanted and not name.startswith("readme") and not split_named(name)
+        ]:
+            self.source.notes.append(f"{some(spare)}: skipped, as no split has an image of that name")
+        return self.source
 
-    def _label_file(self, image: Path) -> Path | None:
-        for folder in self.label_folders(image.parent):
-            if folder not in self.texts:
-                paths = with_suffix(sorted(folder.glob("[!.]*")), ".txt")
-                self.texts[folder] = {fold(p.stem): p for p in paths if not is_class_list(p)}
-            self.images[folder].update((key(image), fold(image.stem), fold(image.name)))
-            if found := self.texts[folder].get(fold(image.stem)) or self.texts[folder].get(fold(image.name)):
+    def _entry(self, image: Path, label: Path) -> Entry:
+        try:
+            names = self.lists.names(label.parent, image.parent)
+        except DetectorError as error:
+            return Entry.broken(image, error)
+        polygons = None if self.keypoints else partial(self.polygons, label.parent)
+        return Entry(image, partial(read_labels, label, self.encoding, names, polygons))
+
+    def _labels_of(self, image: Path) -> list[Path]:
+        """The label file of an image's name, or else those that Label Studio named after it."""
+        folders = self.label_folders(image.parent)
+        for folder in folders:
+            texts = self.texts(folder)
+            self.wanted[folder].update((key(image), fold(image.stem), fold(image.name)))
+            if found := texts.get(fold(image.stem)) or texts.get(fold(image.name)):
                 exact = folder / f"{image.stem}.txt"
-                return exact if found != exact and exact.exists() else found
-        return None
+                return [exact if found != exact and exact.exists() else found]
+        for folder in folders:
+            if uploads := self.uploads(folder, image.parent).get(uploaded(image.stem)):
+                self.wanted[folder].update(fold(path.stem) for path in uploads)
+                return uploads
+        return []
+
+
+def _label_files(folder: Path) -> dict[str, Path]:
+    paths = with_suffix(sorted(folder.glob("[!.]*")), ".txt")
+    return {fold(path.stem): path for path in paths if not yolo_classes.is_class_list(path)}
+
+
+def _uploads(labels: Path, images: Path) -> dict[str, list[Path]]:
+    """The label files such as `0a1b2c3d-a.txt` with no image of that name, by what follows the prefix."""
+    own, found = set(map(key, with_suffix(images.glob("*"), *SUFFIXES))), defaultdict(list)
+    for name, path in _label_files(labels).items():
+        if UPLOAD.match(name) and stem(name) not in own:
+            found[uploaded(stem(unquote(UPLOAD.sub("", name))))].append(path)
+    return found
 
 
 def _label_folders(images: Path) -> list[Path]:
@@ -155,7 +177,7 @@ def _label_folders(images: Path) -> list[Path]:
     return [*(folder.joinpath(*parts[last + 1 :]) for folder in under(Path(*parts[:last]))), images]
 
 
-def _texts(path: Path, config: Mapping[str, Any], name: str) -> list[str]:
+def _texts(path: Path, config: Record, name: str) -> list[str]:
     value = config.get(name, [])
     values = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in values):
