@@ -2,28 +2,39 @@
 
 import timeit
 from argparse import Namespace
+from pathlib import Path
 
 import torch
 
+from detector.cli.calibrate import calibrate, writable
+from detector.cli.notes import say
 from detector.devices import pick_device
 from detector.errors import DetectorError
 from detector.model.compress import compress
-from detector.model.file import MODEL_NAME, load_model, save_model
+from detector.model.file import load_model, model_path, save_model
 from detector.model.rcnn import RCNN
 from detector.text import table
+from detector.training.run_folder import load_run
 
 
 def run(args: Namespace) -> None:
     """Write the factored model, and print its size and its head's time beside the original's."""
-    source = args.model / MODEL_NAME if args.model.is_dir() else args.model
-    out = args.out / MODEL_NAME if args.out.is_dir() else args.out
+    source = model_path(args.model)
     model = load_model(source, pick_device(args.device))
-    if out.exists() and out.samefile(source):
-        raise DetectorError(f"{out}: is the model to compress; choose another --out")
-    if out.exists() and not args.overwrite:
-        raise DetectorError(f"{out}: already exists; choose another --out, or pass --overwrite")
+    if model_path(args.out).exists() and model_path(args.out).samefile(source):
+        raise DetectorError(f"{source}: is the model to compress; choose another --out")
+    out = writable(args.out, args.overwrite)
     smaller = compress(model, args.ranks)
-    out.parent.mkdir(parents=True, exist_ok=True)
+    if args.data:
+        calibrate(smaller, args.data, args.encoding)
+    elif model.config.thresholds:  # factoring shifts the scores
+        try:
+            settings = load_run(source.parent)[0].settings
+            calibrate(smaller, Path(settings["data"]), settings.get("encoding", args.encoding))
+        except DetectorError:
+            say(
+                "the run's held-out images are not at hand, so the thresholds are kept; --data fits them anew"
+            )
     save_model(smaller, out)
 
     rois = model.config.test_proposals[1]

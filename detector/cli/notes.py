@@ -15,9 +15,10 @@ def say(text: str) -> None:
         print(printable_lines(text), file=sys.stderr)
 
 
-def say_notes(dataset: Dataset) -> None:
-    """Tell the user how a split was chosen, and what was skipped or changed while reading it."""
-    for note in dataset.notes[:MAX_NOTES]:
-        say(printable(note))
-    if len(dataset.notes) > MAX_NOTES:
-        say(f"and {len(dataset.notes) - MAX_NOTES} more, which `rcnn inspect` lists")
+def say_notes(*datasets: Dataset | None) -> None:
+    """Tell the user how each split was chosen, and what was skipped or changed while reading it."""
+    for dataset in filter(None, datasets):
+        for note in dataset.notes[:MAX_NOTES]:
+            say(printable(note))
+        if len(dataset.notes) > MAX_NOTES:
+            say(f"and {len(dataset.notes) - MAX_NOTES} more, which `rcnn inspect` lists")

@@ -16,11 +16,10 @@ from detector.cli.notes import say, say_notes
 from detector.cli.validation import Validator
 from detector.data import Dataset, read_training_data
 from detector.data.fingerprints import file_fingerprint, fingerprints, unseen
-from detector.data.labels.reading import Encoding
 from detector.errors import DetectorError
 from detector.migrations.runs import decode_as_begun, plan_as_begun, read_as_begun, run_version
 from detector.model.config import ModelConfig
-from detector.model.file import MODEL_NAME, load_model, save_model
+from detector.model.file import MODEL_NAME, load_model, model_path, save_model
 from detector.model.rcnn import RCNN, build_model
 from detector.text import counted
 from detector.training.batches import Batches
@@ -61,7 +60,7 @@ def run(args: Namespace) -> None:
     """Train, fit the thresholds on held-out images, write the model file, and score it on those images."""
     options = {name: value for name in OPTIONS if (value := getattr(args, name)) is not None}
     if args.init:
-        options["init"] = str((args.init / MODEL_NAME if args.init.is_dir() else args.init).resolve())
+        options["init"] = str(model_path(args.init).resolve())
     with joined(args.device) as device, ExitStack() as locks:
         first = place()[0] == 0
         if args.resume and (args.out / CHECKPOINT_NAME).exists():
@@ -169,7 +168,8 @@ def _start(args: Namespace, options: dict[str, Any], init: RCNN | None) -> Setup
     if args.resume:
         say(f"{args.out} has no checkpoint yet, so the run starts from its first step")
     encoding = args.encoding or "utf-8"
-    dataset, validation = _read(args.data, args.split, encoding)
+    dataset, validation = read_training_data(args.data, args.split, encoding)
+    say_notes(dataset, validation)
     config, schedule = make_recipe(dataset, options, place()[1], init.config if init else None)
     torch.manual_seed(schedule.seed)
     model = continued_model(init, config) if init else build_model(config, pretrained=not args.from_scratch)
@@ -218,7 +218,8 @@ def _resume(args: Namespace, options: dict[str, Any]) -> Setup:
         dataset, validation = read_as_begun(root, split, model.trained_on, model.config.classes, encoding)
         say_notes(dataset)
     else:
-        dataset, validation = _read(root, split, encoding)
+        dataset, validation = read_training_data(root, split, encoding)
+        say_notes(dataset, validation)
         if data_digest(dataset) != settings["digest"]:
             raise DetectorError(
                 f"cannot resume {args.out}: the training images or boxes in {root} have changed"
@@ -232,13 +233,6 @@ def _resume(args: Namespace, options: dict[str, Any]) -> Setup:
     torch.set_num_threads(settings["threads"])  # they decide the order in which torch sums
     say(f"resuming after step {record.step} of {schedule.steps}")
     return record, model, schedule, dataset, validation
-
-
-def _read(root: Path, split: str | None, encoding: Encoding) -> tuple[Dataset, Dataset | None]:
-    splits = read_training_data(root, split, encoding)
-    for dataset in filter(None, splits):
-        say_notes(dataset)
-    return splits
 
 
 def _changes(old: ModelConfig, new: ModelConfig) -> str:

@@ -17,6 +17,7 @@ from detector.evaluate.coco import coco_installed
 from detector.evaluate.fitting import fit_cross_class_nms, fit_thresholds
 from detector.model.rcnn import RCNN, Detections
 from detector.predict.inference import detect
+from detector.proposals import search_ahead
 from detector.text import counted
 from detector.training.processes import place, shared_map
 
@@ -29,13 +30,16 @@ class Validator:
 
     def detections(self, model: RCNN, dataset: Dataset) -> dict[Path, Detections]:
         """The model's detections by image."""
-        for buffer in model.buffers() if place()[1] > 1 else ():
+        rank, world = place()
+        for buffer in model.buffers() if world > 1 else ():
             dist.broadcast(buffer, 0)  # each process has batch norm statistics of its own
         digest = hashlib.sha256()
         for weight in model.state_dict().values():
             digest.update(weight.cpu().numpy().tobytes())
         found = self._found.setdefault(digest.digest(), {})
         paths = [sample.path for sample in dataset.samples if sample.path not in found]
+        if not model.config.has_rpn:
+            search_ahead(paths[rank::world], model.config.inputs)
         found.update(zip(paths, shared_map(partial(detect, model), paths, "detecting"), strict=True))
         return found
 

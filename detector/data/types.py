@@ -68,6 +68,7 @@ class Labels(NamedTuple):
     size: tuple[float, float] | None = None  # the width and height that the file declares
     relative: bool = False  # whether boxes are shares of the image's sides
     notes: Sequence[str] = ()
+    image_ids: Sequence[str] = ()  # COCO's, by which a results file refers to the image
 
 
 @dataclass(frozen=True)

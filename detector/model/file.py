@@ -25,6 +25,11 @@ EXTRA = "extra/"  # starts the names of tensors that are not the model's, such a
 Config = TypeVar("Config")
 
 
+def model_path(path: str | Path) -> Path:
+    """The model file that a path to it, or to its folder, means."""
+    return Path(path, MODEL_NAME) if Path(path).is_dir() else Path(path)
+
+
 def save_model(model: RCNN, path: str | Path, extra: dict[str, Tensor] | None = None, **notes: str) -> None:
     """Write `model` to `path`, replacing any file there only once the new one is complete.
 
@@ -46,9 +51,7 @@ def save_model(model: RCNN, path: str | Path, extra: dict[str, Tensor] | None = 
 @torch.inference_mode(False)  # freezing asks autograd
 def load_model(path: str | Path, device: str | torch.device = "cpu") -> RCNN:
     """Open a model file or a run folder, in eval mode. Needs no network and runs no stored code."""
-    path = Path(path)
-    if path.is_dir():
-        path /= MODEL_NAME
+    path = model_path(path)
     if not path.is_file():
         raise DetectorError(f"{path}: no such file")
     try:

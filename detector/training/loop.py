@@ -53,8 +53,7 @@ def train(
     model.config = replace(model.config, thresholds=(), cross_class_nms=None)  # they were for other weights
     (scored, due, chooses), scorer = validation or (Plan(), lambda *_: {})
     if not model.config.has_rpn:
-        share = [*dataset.samples, *scored.samples][rank::world]
-        search_ahead([sample.path for sample in share], model.config.inputs)
+        search_ahead([sample.path for sample in dataset.samples[rank::world]], model.config.inputs)
     staged = StagedModel(model, config.method)
     start, state = (run.step, run.state) if run else (0, {})
     if state and staged.spare is not None:

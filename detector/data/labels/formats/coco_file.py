@@ -88,12 +88,13 @@ class CocoFile:
         """The objects of the image with this file name."""
         where, listed = f"{self.path}: {name}", self.images[name]
         objects: list[Label] = []
-        for image in dict.fromkeys(_id(record["id"]) for record in listed):
+        for image in (ids := list(dict.fromkeys(_id(record["id"]) for record in listed))):
             items = self._annotations.get(image, [])
             if items and (others := self._owners[image] - {name}):
                 raise DetectorError(f"{where}: shares image id {image} with {min(others)}; give each its own")
             objects += [self._label(where, item) for item in items]
-        return Labels(where, objects, (number(listed[0].get("width")), number(listed[0].get("height"))))
+        size = number(listed[0].get("width")), number(listed[0].get("height"))
+        return Labels(where, objects, size, image_ids=ids)
 
     def _label(self, where: str, item: Record) -> Label:
         where = f"{where}: annotation {_id(item.get('id', ''))}".rstrip()
