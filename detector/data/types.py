@@ -79,6 +79,7 @@ class Entry:
     read: Callable[[], Labels]
     category_ids: Mapping[str, int] | None = None
     labelled: bool = True  # false if `read` only stands in for labels that its format lacks
+    background: bool = False  # whether it stands in with no objects, rather than with a fault
 
     @staticmethod
     def broken(path: Path, reason: str | DetectorError) -> "Entry":
@@ -102,8 +103,7 @@ class Source:
     format: str = ""
     splits: dict[str, list[Entry]] = field(default_factory=dict)
     unsplit: list[Entry] = field(default_factory=list)  # may repeat those in `splits`
-    unannotated: list[Path] = field(default_factory=list)  # images that are left out
-    backgrounds: set[Path] = field(default_factory=set)  # images that are read though they have no labels
+    unannotated: list[Path] = field(default_factory=list)  # images that have no entry
     notes: list[str] = field(default_factory=list)
 
     def add(self, split: str | None, entries: Sequence[Entry]) -> None:
@@ -111,17 +111,20 @@ class Source:
         if entries:
             (self.splits.setdefault(split, []) if split else self.unsplit).extend(entries)
 
+    @property
+    def backgrounds(self) -> list[Path]:
+        """The images that are read though they have no label file."""
+        return [entry.path for entry in self.entries() if entry.background]
+
     def all_notes(self) -> list[str]:
-        """One note for all the images that are skipped, one for all those with no label file, and `notes`."""
-        bare = {
-            "skipped {} with no annotation": self.unannotated,
-            "read {} with no label file as background": sorted(self.backgrounds),
-        }
-        notes = [
-            f"{text.format(counted(len(paths), 'image'))}: {some(paths)}"
-            for text, paths in bare.items()
-            if paths
-        ]
+        """One note for all the images that are skipped, one for all the `backgrounds`, and `notes`."""
+        notes = []
+        if paths := self.unannotated:
+            notes.append(f"skipped {counted(len(paths), 'image')} with no annotation: {some(paths)}")
+        if paths := self.backgrounds:
+            notes.append(
+                f"read {counted(len(paths), 'image')} with no label file as background: {some(paths)}"
+            )
         return [*notes, *dict.fromkeys(self.notes)]
 
     def entries(self) -> list[Entry]:

@@ -13,11 +13,13 @@ from detector.data.images import SUFFIXES
 from detector.data.images.walk import with_suffix
 from detector.data.labels.reading import Encoding, written_path
 from detector.data.labels.split_names import split_of_folder
+from detector.data.types import Entry
 from detector.text import fold
 
 P = TypeVar("P", bound=PurePath)
 
 USUAL_FOLDERS = ("jpegimages", "images")
+MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")  # VOC's, whose images are labels
 APART = {"train", "val", "test"}  # splits that share no folder
 UPLOAD = re.compile("^[0-9a-f]{8}(-|__)")  # what Label Studio puts in front of a file's name
 
@@ -42,6 +44,13 @@ class Folder:
     def named(self, name: PurePath) -> list[Path]:
         """The images of this name, in any folder."""
         return self._by_stem.get(key(name), [])
+
+    def images_without(self, entries: Iterable[Entry]) -> list[Path]:
+        """The images that have none of these entries."""
+        paths = {entry.path for entry in entries}
+        left = [path for path in self.images if path not in paths and path.parent.name not in MASK_FOLDERS]
+        respelled = set(map(place, paths.difference(self.images)))  # as a YAML file's absolute paths are
+        return [path for path in left if place(path) not in respelled]
 
     def split_of(self, image: Path) -> str | None:
         """The split that an image's folder is named for."""

@@ -65,7 +65,7 @@ def _open_file(path: Path, encoding: Encoding) -> Source:
     folder = _with_images(path.parent, encoding)
     source = _read(str(name), folder, [_under(folder.root, path)])
     parents = {entry.path.parent for entry in source.entries()}
-    source.unannotated = [image for image in source.unannotated if image.parent in parents]
+    source.unannotated = [p for p in folder.images_without(source.entries()) if p.parent in parents]
     return source
 
 
@@ -86,12 +86,13 @@ def _open_folder(path: Path, encoding: Encoding) -> Source:
             notes, source = source.notes, _read(name, folder, paths)
             source.notes[:0] = notes
             continue
-        wanted = source.unannotated or not all(entry.labelled for entry in entries)
+        wanted = folder.images_without(entries) or not all(entry.labelled for entry in entries)
         try:
             if not wanted or not fill_in(source, _read(name, folder, paths), folder.images):
                 source.notes.insert(0, f"read the {source.format} annotations, and not those in {origin}")
         except DetectorError as error:
             source.notes.insert(0, f"{error}; skipped")
+    source.unannotated = folder.images_without(source.entries())
     return source
 
 

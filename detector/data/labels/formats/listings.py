@@ -55,8 +55,6 @@ def read_listings(parse: Callable[[Path, Folder], Listing], folder: Folder, path
                 entries[entry.path] = _agreed(entries[entry.path], entry) if entry.path in entries else entry
     for split, entries in splits.items():
         source.add(split, list(entries.values()))
-    listed = {entry.path for entry in source.entries()}
-    source.unannotated = [path for path in folder.images if path not in listed]
     return source
 
 

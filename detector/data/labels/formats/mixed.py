@@ -1,5 +1,6 @@
 """One data set out of several formats, as when the labelling tool or its setting was changed on the way."""
 
+import filecmp
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -41,8 +42,6 @@ def fill_in(source: Source, other: Source, images: Sequence[Path]) -> bool:
         spots = (place(entry.path) for entry in entries)
         source.add(split, [known[spot] for spot in spots if spot in known and spot not in placed])
     source.add(None, list(added.values()))
-    source.unannotated = [path for path in source.unannotated if place(path) not in added]
-    source.backgrounds = {path for path in source.backgrounds if place(path) not in added}
     note = f"read {other.format} labels for {counted(len(added), 'image')} with none in {source.format}"
     source.notes = [note, *source.notes, *other.notes]
     if unlabelled:
@@ -58,7 +57,7 @@ def _original_name(image: Path) -> str:
 def _is_copy(a: Path, b: Path) -> bool:
     """Whether two namesakes show one picture. Another export of a set brings copies, often saved anew."""
     try:
-        same_size = a.stat().st_size == b.stat().st_size
-        return same_size or abs(thumbnail(read_image(a)) - thumbnail(read_image(b))).max() <= RESAVED
+        same_bytes = filecmp.cmp(a, b, shallow=False)
+        return same_bytes or abs(thumbnail(read_image(a)) - thumbnail(read_image(b))).max() <= RESAVED
     except DetectorError:  # reported when its split is read
         return False

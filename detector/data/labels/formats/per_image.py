@@ -7,14 +7,12 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from detector.data.labels.pairing import Folder, best_matches, key
+from detector.data.labels.pairing import MASK_FOLDERS, Folder, best_matches, key
 from detector.data.labels.reading import Encoding, written_path
 from detector.data.labels.split_names import read_lists, split_of_folder
 from detector.data.types import Entry, Labels, Source
 from detector.errors import DetectorError
 from detector.text import fold
-
-MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")
 
 
 class PerImage(NamedTuple):
@@ -32,7 +30,6 @@ def read_per_image(kind: PerImage, folder: Folder, annotations: Sequence[Path]) 
     folder = Folder(root, [p for p in folder.files if p.parent.name not in MASK_FOLDERS], folder.encoding)
     entries = _pair(kind, folder, annotations, source.notes)
     paired = {entry.path for entry in entries.values()}
-    source.unannotated = [path for path in folder.images if path not in paired]
 
     by_key = defaultdict(list)
     for path in entries:

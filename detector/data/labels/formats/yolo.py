@@ -57,7 +57,7 @@ def read(folder: Folder, configs: Sequence[Path]) -> Source:
             source.add(split, [Entry.broken(home / text, f"not found, though {path.name} names it")])
         else:  # exports name a test folder whether or not they have one
             source.notes.append(f"{path}: skipped '{name}: {text}', which is not there")
-    return reader.finish(folder.images)
+    return reader.finish()
 
 
 class _Reader:
@@ -88,7 +88,7 @@ class _Reader:
         for folder, images in groups.items():
             if any(map(self._labels_of, images)) or split_of_folder(folder, root):
                 self.add(None if lists else split_of_folder(folder, root), images)
-        return self.finish(with_suffix(files, *SUFFIXES))
+        return self.finish()
 
     def add_list(self, split: str | None, lines: Sequence[str], bases: Sequence[Path]) -> None:
         found = {line: _locate(line, bases) for line in lines if line}
@@ -105,16 +105,14 @@ class _Reader:
             if lost:
                 entry = Entry.wanting(image, f"{folder}: no such folder, so {image} has no labels")
             elif not found:
-                self.source.backgrounds.add(image)
-                entry = Entry(image, partial(Labels, str(image), ()), labelled=False)
+                entry = Entry(image, partial(Labels, str(image), ()), labelled=False, background=True)
             elif found[1:]:
                 entry = Entry.broken(image, f"both {found[0]} and {found[1]} label it; keep one")
             else:
                 entry = self._entry(image, found[0])
             self.source.add(split, [entry])
 
-    def finish(self, images: Sequence[Path]) -> Source:
-        self.source.unannotated = [path for path in images if place(path) not in self.spellings]
+    def finish(self) -> Source:
         if spare := [
             path
             for folder, wanted in self.wanted.items()
