@@ -1,4 +1,4 @@
-"""What a made split keeps together, and runs that release 0.1.0 began on a split of its own."""
+"""What an automatic split keeps together, and runs that release 0.1.0 began on a split of its own."""
 
 import shutil
 from pathlib import Path
@@ -44,7 +44,7 @@ def test_a_single_clip_is_not_called_held_out(tmp_path):
     for i in range(10):
         frame(tmp_path, f"f{i}", 0)
     dataset = read_split(tmp_path, None, fingerprints(read_training_data(tmp_path)[0].samples))
-    assert dataset.held_out is False and "near-identical" in "".join(dataset.notes)
+    assert dataset.held_out is False and "near-duplicates" in "".join(dataset.notes)
 
 
 def test_a_fixed_camera_with_other_objects_each_time_is_split(tmp_path):

@@ -234,6 +234,8 @@ def test_a_tables_splits_and_backgrounds(tmp_path):
         ("b.csv", f"{HEADER}\n,cat,1,1,9,9", "line 2 names no image"),
         ("b.csv", f"{HEADER}\na.png,,1,1,9,9", "line 2 has no class for its box"),
         ("b.csv", f"{HEADER}\nlost.png,cat,1,1,9,9", "no such image, listed in b.csv"),
+        ("b.csv", f"{HEADER}\na.png,cat,20,10,1.500,1.250", "could be 1.500 or 1500"),
+        ("b.csv", f"{HEADER},angle_deg\na.png,cat,20,10,60,30,(20)", "needs a number in angle"),
         ("b.csv", "a.png,0,1,1,9,9", "needs a header"),
         ("b.csv", "photo,a,b,c,d,kind\na.png,1,1,9,9,cat", "needs a header"),
         ("b.csv", "a.png,20,10,9,9,cat", "line 1 is not keras-retinanet's"),
@@ -292,6 +294,7 @@ TURNED = [18, 1, 62, 39]  # 40 cos 30 + 20 sin 30 wide, and 40 sin 30 + 20 cos 3
         ({"a.txt": f"{ROW}\n{ROW}0", "classes.txt": "Größe\r\n\r\n"}, ["Größe", *BOX]),
         ({"a.txt": ROW.encode("utf-16"), "labels.txt": "niño".encode("utf-16")}, ["niño", *BOX]),
         ({"annotations/a.txt": "3 .5 .5 -.5 .5"}, ["3", *BOX]),
+        ({"b.json": [task({"image": "/data/0a1b2c3d-a.png", "name": "a.png"}, "img")]}, ["cat", *BOX]),
         ({"b.csv": "image,class,x1,y1,x2,y2,x3,y3,x4,y4\na,cat,30,10,60,20,50,30,20,25"}, ["cat", *BOX]),
         ({"b.csv": "image,class,xtl,ytl,xtr,ytr,xbr,ybr,xbl,ybl\na,c,30,10,60,20,50,30,20,25"}, ["c", *BOX]),
         ({"b.csv": "image,class,x,y,w,h,x1,y1,x2,y2,x3,y3\na,c,20,10,40,20,25,15,35,15,30,25"}, ["c", *BOX]),
@@ -301,7 +304,8 @@ TURNED = [18, 1, 62, 39]  # 40 cos 30 + 20 sin 30 wide, and 40 sin 30 + 20 cos 3
         ({"b.csv": "image,class,cx,cy,w,h,theta_rad\na,cat,40,20,40,20,.5236"}, ["cat", *TURNED]),
         ({"b.csv": f"{HEADER},rotation\na,cat,20,10,60,30,30"}, ["cat", *TURNED]),
         ({"b.csv": '\ufeff"a.png",,,,,\r\na.png,20,10,60,30,猫'}, ["猫", *BOX]),
-        ({"b.csv": "cat;20;10;40;20;a.png;80;40"}, ["cat", *BOX]),
+        ({"b.csv": "sep=;\nMy boxes\n\ncat;20;10;40;20;a.png;80;40\nTotal;20"}, ["cat", *BOX]),
+        ({"b.csv": f"{HEADER}\n,,px,px,px,px\na,cat,20,10.125,60.125,30"}, ["cat", *BOX]),
     ],
 )
 def test_one_box_however_it_is_written(tmp_path, files, expected):

@@ -14,7 +14,7 @@ def made(names):
     return {str(entry.path): split for split, entries in splits.given.items() for entry in entries}
 
 
-def test_a_made_split_depends_on_each_name_alone():
+def test_an_automatic_split_depends_on_each_name_alone():
     names = [f"photo{i}.jpg" for i in range(1000)]
     whole = made(names)
     assert 160 < list(whole.values()).count("val") < 240
@@ -65,7 +65,7 @@ def test_what_is_trained_on_and_what_is_scored(tmp_path, lists, train, val, scor
     assert ("not held out" not in "".join(dataset.notes)) == held_out
 
 
-def test_training_and_scoring_agree_on_a_made_split_and_say_so(tmp_path):
+def test_training_and_scoring_agree_on_an_automatic_split_and_say_so(tmp_path):
     listed(tmp_path, {})
     train, val = read_training_data(tmp_path)
     assert sorted(digits(train) + digits(val)) == list("0123")

@@ -37,6 +37,7 @@ def root(tmp_path):
         "train: C:\\Users\\me\\pets\\train\\images\nval: /content/pets/valid/images",
         "train: train\nvalidation: valid",
         "train: train.txt\nval: valid/images",
+        "train: [train/images/a.b.JPG]\nval: valid/images",
         "nc: 1",
     ],
 )

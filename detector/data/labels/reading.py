@@ -149,7 +149,7 @@ def flag(where: str, field: str, value: object) -> bool:
     text = "" if value is None else str(value).strip().lower()
     if text in ("true", "yes", "y") or number(text) == 1:
         return True
-    if text in ("false", "no", "n", "unspecified", *NO_VALUE) or number(text) in (0, -1):
+    if text in ("false", "no", "n", "unspecified", "__undefined__", *NO_VALUE) or number(text) in (0, -1):
         return False
     raise DetectorError(f"{where} needs 0 or 1 in {field}, got {value!r:.40}")
 

@@ -91,13 +91,13 @@ class Splits:
         self.given["train"] = [entry for i, entry in enumerate(entries) if i not in made.held]
         if made.held:
             self.given[held_out] = [entries[i] for i in sorted(made.held)]
-        together = f"; {made.grouped} near-identical images stay with their like" if made.grouped else ""
+        together = f"; {made.grouped} near-duplicates stay with their like" if made.grouped else ""
         self.notes.append(
             f"{reason}, so a repeatable split was made from the images' names: "
             f"{len(entries) - len(made.held)} in 'train' and {len(made.held)} in '{held_out}'{together}"
         )
         if made.torn:
             self.alike[held_out] = (
-                f"'{held_out}' is not held out: the images are near-identical, as one video's frames are, "
+                f"'{held_out}' is not held out: the images are near-duplicates, as one video's frames are, "
                 "so a model scores too well on it; label images of other scenes"
             )

@@ -26,7 +26,7 @@ class AutomaticSplit(NamedTuple):
 
     held: set[int]
     grouped: int  # how many images went with others that look like them
-    torn: bool  # whether near-identical images had to be parted
+    torn: bool  # whether near-duplicates had to be parted
 
 
 def split_automatically(

@@ -1,4 +1,4 @@
-"""Finding near-identical images, such as the frames of a video or a burst of photographs."""
+"""Finding near-duplicates, such as the frames of a video or a burst of photographs."""
 
 import re
 from collections.abc import Sequence

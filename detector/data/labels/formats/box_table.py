@@ -4,7 +4,7 @@ import csv
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -47,13 +47,18 @@ def parse(path: Path, folder: Folder) -> Listing:
 
 
 def _rows(path: Path, text: str, header: Header) -> Iterator[tuple[int, Row]]:
-    """Each row with its line number, but for empty ones, totals and the header, which joined files repeat."""
+    """Each row with its line number, but for totals, units, empty rows and a joined file's headers."""
     reader = csv_rows(text, header.delimiter)
     try:
         for cells in islice(reader, header.rows, None):
             row = {role: clean(cells[i]) if i < len(cells) else "" for role, i in header.columns.items()}
             where = f"{path}: line {reader.line_num}"
-            if cells == header.titles or not any(row.values()) or row["image"].lower() in ("total", "sum"):
+            is_total = (row["image"] or "".join(cells[:1])).strip().lower() in ("total", "sum")
+            if (
+                cells == header.titles
+                or is_total
+                or not (row["image"] or re.search(r"\d", "".join(row.values())))
+            ):
                 continue
             if any(map(clean, cells[len(header.titles) :])):
                 raise DetectorError(
@@ -79,16 +84,19 @@ class _Table:
             raise DetectorError(
                 f"{path}: its shares could be of a box's centre or corner; head them cx, cy or xmin, ymin"
             )
-        angles = [angle for row in rows if abs(angle := number(row.get("angle", "").rstrip("°"))) > 0]
-        self.to_degrees = self._angle_unit(angles) if angles else 0
+        cells = {row.get("angle", "").rstrip("°") for row in rows}
+        angles = [
+            number(cell) for cell in cells if re.search(r"\d", cell)
+        ]  # words, such as "front", are none
+        self.to_degrees = self._angle_unit(angles) if any(angles) else 0
 
     def _angle_unit(self, angles: Sequence[float]) -> float:
         title = self.header.titles[self.header.columns["angle"]].strip()
         if self.relative:
             raise DetectorError(f"{self.path}: its boxes are rotated by {title!r}, so they must be in pixels")
-        if "rad" in title.lower():
+        if re.search("(?<!g)rad", title.lower()):  # "Grad" is German for degrees
             return 180 / math.pi
-        no_radians = max(map(abs, angles)) > math.tau or not any(angle % 1 for angle in angles)
+        no_radians = any(abs(angle) > math.tau for angle in angles) or not any(angle % 1 for angle in angles)
         if re.search("deg|°", title.lower()) or (title.lower() == "rotation" and no_radians):
             return 1
         raise DetectorError(
@@ -112,17 +120,19 @@ class _Table:
         name = class_name(where, "class for its box", row.get("class", "object"))
         values = [coordinate(where, role, row[role], self.decimal, self.thousands) for role in layout]
         x, y, u, v = values if len(layout) == 4 else around_outline(values)
-        if not self.header.rows and "xmax" in layout and (u < x or v < y):
+        if self.header.implied and "xmax" in layout and (u < x or v < y):
             raise DetectorError(f"{where} is not keras-retinanet's x1, y1, x2, y2; give the file a header")
         if "cx" in layout:
             x, y = x - u / 2, y - v / 2
         box = (x, y, x + u, y + v) if "w" in layout else (x, y, u, v)
         difficult, crowd = (flag(where, role, row.get(role)) for role in ("difficult", "crowd"))
-        angle = number(row.get("angle", "").rstrip("°")) * self.to_degrees
-        return Label(name, box, difficult, crowd, angle=angle)
+        angle = row["angle"].rstrip("°") if self.to_degrees and row["angle"].lower() not in NO_VALUE else "0"
+        return Label(
+            name, box, difficult, crowd, angle=coordinate(where, "angle", angle, {".", ","}) * self.to_degrees
+        )
 
 
-def _marks(values: Iterable[str]) -> tuple[set[str], set[str]]:
+def _marks(values: Set[str]) -> tuple[set[str], set[str]]:
     """The marks that a file's unambiguous numbers have before their decimals, and between their thousands."""
     decimal, thousands = set(), set()
     for value in values:
@@ -130,4 +140,7 @@ def _marks(values: Iterable[str]) -> tuple[set[str], set[str]]:
             marks = re.findall("[.,]", value)
             decimal.update(marks[-1:])
             thousands.update(marks[:-1])
-    return decimal or {"."}, thousands
+    # Among whole numbers that are all below 1000, 1.500 may be how a spreadsheet shows 1500.
+    whole = [int(value) for value in values if value.isdecimal() and len(value) < 20]
+    grouped = 1 < max(whole, default=0) < 1000 and all(number(value) < 20 for value in values if "." in value)
+    return decimal or (set() if grouped else {"."}), thousands

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from detector.data.images import SUFFIXES
 from detector.data.labels.formats.listings import Listed, Listing
 from detector.data.labels.formats.unread import STORAGE_FILE
-from detector.data.labels.pairing import Folder
+from detector.data.labels.pairing import UPLOAD, Folder
 from detector.data.labels.reading import Record, coordinate, head, number, read_json, records, written_path
 from detector.data.labels.shapes import around_ellipse, around_points, around_rotated, read_points, unboxed
 from detector.data.types import Box, Label, Labels
@@ -75,6 +75,9 @@ def _images(where: str, data: Record, targets: Set[str]) -> dict[str | None, Pur
     names = {key: written_path(value) for key, value in data.items() if isinstance(value, str)}
     # The project chooses the keys, so an image is known by its suffix.
     images = {key: name for key, name in names.items() if key == "image" or name.suffix.lower() in SUFFIXES}
+    # A bare name beside a path to that file only says what the image was called.
+    called = {UPLOAD.sub("", name.name) for name in images.values() if name.parent.parts}
+    images = {key: name for key, name in images.items() if str(name) not in called}
     if len(images) > 1 and targets <= images.keys():
         return {key: name for key, name in images.items() if key in targets}
     if len(set(images.values())) == 1:

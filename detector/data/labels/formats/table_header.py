@@ -2,8 +2,9 @@
 
 import csv
 import io
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -28,8 +29,6 @@ SPELLINGS = {
     "image height": "imageheight imgheight imageh imgh height",
     "split": "split subset set",
     "crowd": "iscrowd isgroupof",
-    "angle": "angledeg angledegrees degrees thetadeg rotationdeg anglerad angleradians radians thetarad "
-    "rotationrad rotation rotationangle angle theta rot",
     "score": "score confidence conf",
 } | {role: role for role in ("x", "y", "x0", "y0", "difficult")}
 LAYOUTS = (
@@ -40,6 +39,9 @@ LAYOUTS = (
     ("x", "y", "w", "h"),
 )
 CORNER_X = re.compile(r"x(\d+|[tb][lr])|(top|bottom)(left|right)x")
+ANGLE = re.compile(
+    r"(obb)?(rot|rotation|(rotation)?angle|theta)(in)?(deg(rees)?|rad(ians)?)?|degrees|radians"
+)
 # The files of keras-retinanet and make-sense have no header, and are known by what their cells hold:
 # an image's name, a number or other text.
 HEADERLESS = {
@@ -53,7 +55,8 @@ class Header(NamedTuple):
     """A file's columns."""
 
     delimiter: str
-    rows: int  # how many come before the first box, so 0 if there is no header
+    rows: int  # how many come before the first image
+    implied: bool  # whether the file has no header of its own
     titles: list[str]
     columns: dict[str, int]  # the place of each role
     layout: Sequence[str]  # the roles that make a box: one of `LAYOUTS`, or the x and y of each corner
@@ -67,31 +70,21 @@ def csv_rows(text: str, delimiter: str) -> Any:
 def find_header(text: str) -> Header | None:
     """The first row that names an image and a box, or else the columns of a tool that writes no header."""
     starts = {mark: list(islice(csv_rows(text[: 2**16], mark), MAX_TITLE_ROWS)) for mark in ",;\t|"}
-    choices = [(mark, i, cells) for mark, rows in starts.items() for i, cells in enumerate(rows, 1)]
-    choices += [(mark, 0, _implied_titles(rows)) for mark, rows in starts.items()]
-    for delimiter, rows, titles in choices:
-        if found := _roles(titles):
-            return Header(delimiter, rows, titles, *found)
-    return None
+    choices = [(mark, i, False, cells) for mark, rows in starts.items() for i, cells in enumerate(rows, 1)]
+    for mark, rows in starts.items():
+        kinds = ["".join(map(_kind, cells)).rstrip() for cells in rows]
+        # Titles may come first, but a row of several cells is a header that is not understood.
+        first = next((i for i, row in enumerate(kinds) if row == "i" or len(row) > 1), 0)
+        for pattern, titles in HEADERLESS.items():
+            if any(re.fullmatch(pattern, row) for row in kinds) and "i" in kinds[first]:
+                choices.append((mark, first, True, titles.split()))
+    return next((Header(*choice, *roles) for choice in choices if (roles := _roles(choice[-1]))), None)
 
 
-def _implied_titles(rows: Iterable[list[str]]) -> list[str]:
-    def kind(cell: str) -> str:
-        return (
-            "i"
-            if cell.lower().endswith(SUFFIXES)
-            else "n"
-            if abs(number(cell)) >= 0
-            else "t"
-            if cell
-            else " "
-        )
-
-    kinds = ("".join(kind(cell.strip()) for cell in cells).rstrip() for cells in rows)
-    first = next((row for row in kinds if len(row) > 1), "")  # past titles, and images with no box
-    return next(
-        (titles.split() for pattern, titles in HEADERLESS.items() if re.fullmatch(pattern, first)), []
-    )
+def _kind(cell: str) -> str:
+    if (cell := cell.strip().lower()).endswith(SUFFIXES):
+        return "i"
+    return " " if not cell else "t" if math.isnan(number(cell)) else "n"
 
 
 def _roles(titles: Sequence[str]) -> tuple[dict[str, int], Sequence[str]] | None:
@@ -108,6 +101,8 @@ def _roles(titles: Sequence[str]) -> tuple[dict[str, int], Sequence[str]] | None
         for role, spellings in SPELLINGS.items()
         if (found := [places[title] for title in spellings.split() if title in places])
     }
+    if angle := next(filter(ANGLE.fullmatch, places), None):
+        columns["angle"] = places[angle]
     if "image" not in columns and "name" in places and columns["class"] != places["name"]:
         columns["image"] = places["name"]
     layout = next((roles for roles in LAYOUTS if columns.keys() >= set(roles)), tuple(outline))

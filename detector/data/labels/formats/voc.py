@@ -52,7 +52,8 @@ def _label(where: str, item: Element) -> Label:
         clean(a.findtext("name")): a.findtext("value") for a in item.findall("attributes/attribute")
     }
     difficult = flag(where, "<difficult>", item.findtext("difficult"))
-    return Label(name, (x1, y1, x2, y2), difficult, angle=number(attributes.get("rotation")))  # CVAT's
+    angle = coordinate(where, "rotation", clean(attributes.get("rotation")) or 0, {".", ","})  # CVAT's
+    return Label(name, (x1, y1, x2, y2), difficult, angle=angle)
 
 
 VOC = PerImage(".xml", claims, _image_name, _labels)

@@ -49,8 +49,8 @@ def read(folder: Folder, configs: Sequence[Path]) -> Source:
         split, found = split_named(name), _locate(text, bases)
         if found and (local := _locate(text, [home])) and not local.samefile(found):
             source.notes.append(f"{path}: its 'path' leads to {found}, so {local} is not read")
-        if found and found.is_dir():
-            reader.add(split, with_suffix(walk(found), *SUFFIXES))
+        if found and (found.is_dir() or found.suffix.lower() in SUFFIXES):
+            reader.add(split, with_suffix(walk(found), *SUFFIXES) if found.is_dir() else [found])
         elif found:
             reader.add_list(split, read_lines(found, MAX_LIST_BYTES, folder.encoding), [found.parent, *bases])
         elif split == "train":
