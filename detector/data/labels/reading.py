@@ -117,9 +117,10 @@ def records(where: str, content: Record, key: str) -> list[Record]:
 
 def number(value: object, thousands: Set[str] = frozenset()) -> float:
     """A finite number from a number or its text, else NaN. In `1,250` a mark of `thousands` is no decimal."""
-    if isinstance(value, str):
+    if isinstance(value, str) and (thousands or not value.replace(".", "", 1).isdecimal()):  # most are plain
         value = value.strip().replace("−", "-")
-        if match := THOUSANDS.fullmatch(value) or (thousands & set(value) and AMBIGUOUS.fullmatch(value)):
+        grouped = not thousands.isdisjoint(value) and AMBIGUOUS.fullmatch(value)
+        if match := grouped or THOUSANDS.fullmatch(value):
             value = value.replace(match[1], "")
         value = value.replace(",", ".")
     try:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,10 +77,9 @@ def _open_folder(path: Path, encoding: Encoding) -> Source:
     own = [file for file in folder.files if file.is_relative_to(top)]
     if not (found := _formats(folder, own)):
         heading = "found no PASCAL VOC XML, and no COCO, YOLO, LabelMe, CVAT, Label Studio or CSV labels"
-        others = with_suffix(own, ".xml", ".json", *YAML)
-        reasons = [f"{file}: {why}" for file in own if (why := why_unread(file))]
-        reasons = reasons or [f"{file}: in none of these formats" for file in others]
-        raise DetectorError("\n  ".join([f"{path}: {heading}", *reasons[:10]]))
+        reasons = list(islice((f"{file}: {why}" for file in own if (why := why_unread(file))), 10))
+        others = [f"{file}: in none of these formats" for file in with_suffix(own, ".xml", ".json", *YAML)]
+        raise DetectorError("\n  ".join([f"{path}: {heading}", *(reasons or others[:10])]))
     source = Source()
     for name, origin, paths in found:
         if not (entries := source.entries()):

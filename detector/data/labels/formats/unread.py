@@ -18,7 +18,7 @@ UNREAD = (
     ),
     (
         (".txt",),
-        r"(?m)^\s*(-?[\d.]+[ ,\t]+){8}[^-\d\s.,]",
+        r"(?m)^[ \t]*(-?[\d.]+[ ,\t]+){8}[^-\d\s.,]",
         "is in DOTA's labelTxt format; export it as YOLO rows of four corners (YOLOv8 OBB), or as COCO",
     ),
     (

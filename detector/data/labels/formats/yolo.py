@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from urllib.parse import unquote
@@ -68,11 +68,9 @@ class _Reader:
     ) -> None:
         self.source, self.encoding, self.keypoints = Source(), folder.encoding, keypoints
         self.lists = yolo_classes.ClassLists(folder, self.source.notes, config)
-        self.label_folders, self.texts, self.uploads = (
-            cache(_label_folders),
-            cache(_label_files),
-            cache(_uploads),
-        )
+        self.label_folders, self.texts = cache(_label_folders), cache(_label_files)
+        self.uploads = cache(lambda labels: _uploads(self.texts(labels)))
+        self.image_names = cache(lambda images: set(map(key, with_suffix(images.glob("*"), *SUFFIXES))))
         self.polygons = cache(lambda labels: hold_polygons(list(self.texts(labels).values()), self.encoding))
         self.wanted: dict[Path, set[str]] = defaultdict(set)  # the names that each folder was asked for
         self.spellings: dict[Path, Path] = {}  # an image keeps one path, so that splits can be compared
@@ -131,7 +129,7 @@ class _Reader:
         return Entry(image, partial(read_labels, label, self.encoding, names, polygons))
 
     def _labels_of(self, image: Path) -> list[Path]:
-        """The label file of an image's name, or else those that Label Studio named after it."""
+        """The label file of an image's name, or else those that Label Studio named after it and no other."""
         folders = self.label_folders(image.parent)
         for folder in folders:
             texts = self.texts(folder)
@@ -140,7 +138,8 @@ class _Reader:
                 exact = folder / f"{image.stem}.txt"
                 return [exact if found != exact and exact.exists() else found]
         for folder in folders:
-            if uploads := self.uploads(folder, image.parent).get(uploaded(image.stem)):
+            named = self.uploads(folder).get(uploaded(image.stem), [])
+            if uploads := [p for p in named if key(p.with_suffix("")) not in self.image_names(image.parent)]:
                 self.wanted[folder].update(fold(path.stem) for path in uploads)
                 return uploads
         return []
@@ -151,12 +150,11 @@ def _label_files(folder: Path) -> dict[str, Path]:
     return {fold(path.stem): path for path in paths if not yolo_classes.is_class_list(path)}
 
 
-def _uploads(labels: Path, images: Path) -> dict[str, list[Path]]:
-    """The label files such as `0a1b2c3d-a.txt` with no image of that name, by what follows the prefix."""
-    own, found = set(map(key, with_suffix(images.glob("*"), *SUFFIXES))), defaultdict(list)
-    for name, path in _label_files(labels).items():
-        if UPLOAD.match(name) and stem(name) not in own:
-            found[uploaded(stem(unquote(UPLOAD.sub("", name))))].append(path)
+def _uploads(texts: Mapping[str, Path]) -> dict[str, list[Path]]:
+    """The label files such as `0a1b2c3d-a.txt`, by what follows the prefix."""
+    found = defaultdict(list)
+    for name in filter(UPLOAD.match, texts):
+        found[uploaded(stem(unquote(UPLOAD.sub("", name))))].append(texts[name])
     return found
 
 
