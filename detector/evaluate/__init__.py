@@ -125,11 +125,12 @@ def evaluate(
         tqdm(dataset.samples, "evaluating", unit="image", leave=False, disable=None)
     ):
         found = _checked(model(sample.path), len(classes))
-        wrong, found_at = add_image(tallies, found, classes, sample)
+        marks, found_at = add_image(tallies, found, sample, classes)
+        wrong = marks == 0
         names = [classes[label - 1] for label in found["labels"][wrong].tolist()]
         mistakes.add(found["boxes"][wrong], found["scores"][wrong], names, sample, found_at)
         rows = reported(found, [thresholds[name] for name in classes], cross_class_nms)
-        add_image(shown, {key: value[rows] for key, value in found.items()}, classes, sample)
+        add_image(shown, {key: value[rows] for key, value in found.items()}, sample, classes)
         if coco:
             coco_tally.add(image, found, classes)
 

@@ -1,10 +1,11 @@
 """Fitting what a model reports: a score threshold for each class, and when two classes have one box.
 
 F1 is flat around its peak, and a weak model's peak may lie where it reports far too few or too many objects.
-So a threshold maximises F1 less a penalty on the count's error. Scores are handled as logits, and each is
-blurred a little, so that a threshold falls in the middle of a gap and hangs on no single detection.
+So a threshold maximises F1 less a penalty on the count's error. Thresholds are handled as logits, and F1
+is smoothed over them, so that one falls in the middle of a gap and hangs on no single detection.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import compress
@@ -21,10 +22,12 @@ from detector.predict.counting import reported
 from roiops import match_boxes
 
 LOGITS = np.linspace(-7, 7, 281)  # the thresholds that are tried
-BLUR = 0.15  # of a score, in logits
+SHIFTS = np.linspace(-1.5, 1.5, 61)  # and then the shifts of all classes together
+BLUR = 0.25  # the width over which F1 is smoothed
 COUNT_WEIGHT = 1.5  # a count that is a tenth off costs as much as 0.015 of F1
 CLASS_PULL = 3.0  # to move one logit from the common threshold, a class must gain this much F1 times examples
 COMMON_PULL = 0.02  # likewise from 0.5 for the common threshold, which only a handful of examples feel
+SHIFT_PULL = 0.1  # and for the last shift
 
 CROSS_CLASS_IOUS = (0.5, 0.6, 0.7, 0.8, 0.9)
 BOX_ERROR = 0.1  # two detections may overlap by this much more than their objects do
@@ -58,49 +61,56 @@ def fit_thresholds(
     detections: Sequence[Detections], samples: Sequence[Sample], config: ModelConfig
 ) -> tuple[float, ...]:
     """A threshold for each of the model's classes, from its `detections` in each of the `samples`."""
-    classes, iou = config.classes, config.cross_class_nms
-    images = Counter(name for sample in samples for name in set(compress(sample.names, ~sample.ignored)))
-    thresholds = floor = (config.score_threshold,) * len(classes)
-    # A box whose best class misses its threshold may go to its second class. The second round counts those.
-    for _ in range(1 if iou is None else 2):
-        tallies: dict[str, Tally] = defaultdict(Tally)
-        for found, sample in zip(detections, samples, strict=True):
-            rows = reported(found, floor, iou) | reported(found, thresholds, iou)
-            add_image(tallies, {key: value[rows] for key, value in found.items()}, classes, sample)
-        logits = best_logits([tallies[name] for name in classes], [images[name] for name in classes])
-        thresholds = tuple(max(round(float(1 / (1 + np.exp(-x))), 3), config.score_threshold) for x in logits)
-    return thresholds
-
-
-def best_logits(tallies: Sequence[Tally], images: Sequence[int]) -> Array:
-    """The logit of each class's threshold, from its judged detections and the images that hold the class."""
-    right, kept = (np.stack([_reaching(tally, least) for tally in tallies]) for least in (1, 0))
-    objects = np.array([tally.positives for tally in tallies])
+    classes, floor = config.classes, config.score_threshold
+    tallies: dict[str, Tally] = defaultdict(Tally)
+    marks = [add_image(tallies, *each, classes)[0] for each in zip(detections, samples, strict=True)]
+    scores, labels = (torch.cat([found[key] for found in detections]).numpy() for key in ("scores", "labels"))
+    right, judged = (torch.cat(marks) > 0).numpy(), (torch.cat(marks) >= 0).numpy()
     if not right.any():
-        return np.full(len(tallies), np.log(MIN_SHOWN_SCORE / (1 - MIN_SHOWN_SCORE)))
-    examples = np.sqrt(objects * images)  # the objects of one image tend to succeed or fail together
+        return (MIN_SHOWN_SCORE,) * len(classes)
+    images = Counter(name for sample in samples for name in set(compress(sample.names, ~sample.ignored)))
+    objects = np.array([tallies[name].positives for name in classes])
+    # The objects of one image tend to succeed or fail together, so they count for less than their number.
+    examples = np.sqrt(objects * [images[name] for name in classes])
 
-    def best_for_all(right: Array, kept: Array) -> int:
-        quality = _quality(right.sum(0), kept.sum(0), objects.sum())
-        return int(np.argmax(examples.sum() * quality - COMMON_PULL * LOGITS**2))
+    def as_scores(logits: Array) -> list[float]:
+        return [max(round(1 / (1 + math.exp(-logit)), 3), floor) for logit in logits]
 
-    common = best_for_all(right, kept)
-    gains = examples[:, None] * _quality(right, kept, objects[:, None])
-    offsets = np.argmax(gains - CLASS_PULL * (LOGITS - LOGITS[common]) ** 2, axis=1) - common
-    # The classes' moves need not cancel, so all are shifted together until the total is right again.
-    shifted = (np.arange(len(LOGITS)) + offsets[:, None]).clip(0, len(LOGITS) - 1)
-    shift = best_for_all(np.take_along_axis(right, shifted, 1), np.take_along_axis(kept, shifted, 1))
-    return LOGITS[shifted[:, shift]]
+    def counted(logits: Array, label: int | None = None) -> NDArray[np.bool_]:
+        """Which of all the detections are reported, or which of one class."""
+        least, iou = as_scores(logits), config.cross_class_nms
+        masks = [
+            reported(found, least, iou if label is None or label in found["labels"] else None)
+            for found in detections
+        ]
+        return torch.cat(masks).numpy() & judged & (True if label is None else labels == label)
+
+    def best(rows: NDArray[np.bool_], objects: int, weight: float, centre: float) -> float:
+        """One threshold for these detections."""
+        curves = [
+            len(part) - np.sort(part).searchsorted(as_scores(LOGITS))
+            for part in (scores[rows & right], scores[rows])
+        ]
+        return _best(LOGITS, np.array(curves), objects, weight, centre)
+
+    total, weight = objects.sum(), examples.sum() / COMMON_PULL
+    common = best(counted(np.full(len(classes), LOGITS[0])), total, weight, centre=0)
+    own = np.full(len(classes), common)
+    for i in np.flatnonzero(objects).tolist():
+        candidates = counted(np.where(np.arange(len(classes)) == i, LOGITS[0], common), i + 1)
+        own[i] = best(candidates, objects[i], examples[i] / CLASS_PULL, centre=common)
+    # A box that one class gives up may go to another, so all move together until the total is right again.
+    curves = np.array([((rows & right).sum(), rows.sum()) for rows in map(counted, own + SHIFTS[:, None])]).T
+    return tuple(as_scores(own + _best(SHIFTS, curves, total, examples.sum() / SHIFT_PULL, centre=0)))
 
 
-def _reaching(tally: Tally, least_mark: int) -> Array:
-    """How many of the detections with this mark or a better one reach each of `LOGITS`, once blurred."""
-    scores = np.array(tally.scores, float)[np.array(tally.marks) >= least_mark].clip(1e-6, 1 - 1e-6)
-    logits, counts = np.unique(np.log(scores / (1 - scores)).round(2), return_counts=True)
-    return np.asarray(1 / (1 + np.exp((LOGITS[:, None] - logits) / BLUR)) @ counts)
+def _best(logits: Array, curves: Array, objects: int, weight: float, centre: float) -> float:
+    """The best of `logits`, given how many detections are right and how many are kept at each.
 
-
-def _quality(right: Array, kept: Array, objects: Array) -> Array:
-    """F1, less the penalty on the count's error. Both are relative to the mean of the two counts."""
-    mean = np.maximum((kept + objects) / 2, 1e-9)
-    return np.asarray(right / mean - COUNT_WEIGHT * ((kept - objects) / mean) ** 2)
+    The less `weight` the examples have, the nearer it stays to `centre`.
+    """
+    blur = np.exp(-(((logits[:, None] - logits) / BLUR) ** 2) / 2)
+    right, kept = curves @ (blur / blur.sum(axis=0))
+    error = 2 * (curves[1] - objects) / (curves[1] + objects)  # not smoothed, which would bias it
+    quality = 2 * right / (kept + objects) - COUNT_WEIGHT * error**2
+    return float(logits[np.argmax(weight * quality - (logits - centre) ** 2)])

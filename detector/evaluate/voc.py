@@ -65,7 +65,7 @@ class Tally:
     def add(
         self, boxes: Tensor, scores: Tensor, truth: Tensor, ignored: Tensor, crowd: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Count one image. Returns which detections are wrong, and the score that finds each true box."""
+        """Count one image. Returns the marks of `judge`, and the score that finds each true box."""
         scores, order = scores.sort(descending=True, stable=True)
         marks, finders = judge(boxes[order], truth, ignored, crowd)
         self.scores.extend(scores.tolist())
@@ -73,7 +73,7 @@ class Tally:
         self.positives += int((~ignored).sum())
         found_at = scores.new_full((len(truth),), -math.inf)
         found_at[list(finders)] = scores[list(finders.values())]
-        return (marks == 0)[order.argsort()], found_at
+        return marks[order.argsort()], found_at
 
     def curve(self) -> Curve | None:
         """The curve over all images, or None if they hold no such object."""
@@ -84,19 +84,19 @@ class Tally:
 
 
 def add_image(
-    tallies: Mapping[str, Tally], found: Mapping[str, Tensor], classes: Sequence[str], sample: Sample
+    tallies: Mapping[str, Tally], found: Mapping[str, Tensor], sample: Sample, classes: Sequence[str]
 ) -> tuple[Tensor, Tensor]:
     """`Tally.add` for every class of an image, by name. Label `i` is `classes[i - 1]`."""
     names = [classes[label - 1] for label in found["labels"].tolist()]
     truth, ignored = torch.from_numpy(sample.boxes), torch.from_numpy(sample.ignored)
     crowd = torch.zeros_like(ignored) if sample.crowd is None else torch.from_numpy(sample.crowd)
-    wrong, found_at = torch.zeros(len(names), dtype=torch.bool), torch.zeros(len(truth))
+    marks, found_at = torch.zeros(len(names), dtype=torch.int64), torch.zeros(len(truth))
     for name in {*names, *sample.names}:
         ours, true = _places(names, name), _places(sample.names, name)
-        wrong[ours], found_at[true] = tallies[name].add(
+        marks[ours], found_at[true] = tallies[name].add(
             found["boxes"][ours], found["scores"][ours], truth[true], ignored[true], crowd[true]
         )
-    return wrong, found_at
+    return marks, found_at
 
 
 def _places(names: Sequence[str], name: str) -> Tensor:

@@ -99,6 +99,20 @@ def test_two_classes_on_one_box_are_counted_once():
     assert (counts.reported, counts.precision, counts.recall, counts.count_error) == (60, 2 / 3, 1, 0.5)
 
 
+def test_the_count_allows_for_boxes_that_go_to_their_second_class():
+    """Every class has a score on every box, and the first class outscores the others on most."""
+    rng, samples, detections = np.random.default_rng(0), [], []
+    for image in range(100):
+        logits = torch.tensor(rng.normal([2, 0, 0, 0, 0], 0.5, (6, 5)), dtype=torch.float32)
+        logits[:2, image % 5] += 0.7
+        found = {"boxes": torch.from_numpy(boxes_at(np.arange(30) // 5)), "labels": torch.arange(30) % 5 + 1}
+        detections.append(found | {"scores": logits.softmax(1).flatten()})
+        samples.append(sample([f"c{image % 5}"] * 2, path=str(image)))
+    settings = config(5, cross_class_nms=0.5)
+    thresholds = fit_thresholds(detections, samples, settings)
+    assert abs(scored(detections, samples, settings, thresholds).counts.count_error) < 0.1
+
+
 @pytest.mark.parametrize(
     ("height", "overlapping", "expected"),
     [(10, 0, 0.5), (10, 2, 0.5), (10, 10, None), (3, 40, 0.5), (6.5, 10, 0.8)],
