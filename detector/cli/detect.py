@@ -1,5 +1,7 @@
 """`rcnn detect`."""
 
+import ctypes
+import platform
 import signal
 import threading
 from argparse import Namespace
@@ -18,6 +20,7 @@ from detector.errors import DetectorError
 from detector.migrations.results import unmarked_drawings
 from detector.model.file import load_model
 from detector.predict.folder import COUNTS_NAME, JSON_NAME
+from detector.predict.fusion import fused
 from detector.predict.results import write_report
 from detector.text import counted, printable
 
@@ -29,6 +32,8 @@ def run(args: Namespace) -> None:
     model = load_model(args.model, pick_device(args.device))
     if args.min_score is not None and args.min_score < model.config.score_threshold:
         model.config = replace(model.config, score_threshold=args.min_score)
+    model = fused(model)
+    _keep_freed_memory()
     with _stopping_as_on_ctrl_c():
         report = write_report(model, paths, args.out, args.min_score, args.scale, coco)
     if model.config.inputs.scale and args.scale is None and any(not 0.75 < s < 1.33 for s in report.scales):
@@ -42,6 +47,14 @@ def run(args: Namespace) -> None:
         )
     if report.failures:
         raise DetectorError("\n  ".join(["these images were left out:", *report.failures]))
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large block to the system, and fetching it again takes up to a third of a pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        for setting, value in ((trim_threshold, -1), (mmap_max, 0)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 @contextmanager

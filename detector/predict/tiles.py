@@ -13,6 +13,7 @@ from torch import Tensor
 
 from detector.data.images import to_tensor
 from detector.model.config import ModelConfig
+from detector.model.inputs import InputConfig
 from detector.model.rcnn import RCNN, Detections
 from detector.model.transforms import resize_boxes
 from detector.predict.counting import chosen, merged
@@ -47,7 +48,9 @@ class View:
     def detect(self) -> Detections:
         """All that is found, in the image's own pixels."""
         config = self.model.config
-        tile = config.inputs.tile
+        # Attention costs by the square of the area, so a transformer keeps to the smallest tiles.
+        attends = any(hasattr(layer, "num_heads") for layer in self.model.modules())
+        tile = InputConfig.tile if attends else config.inputs.tile
         most = (WHOLE * tile) ** 2 if config.inputs.scale else UNFITTED_WHOLE_PIXELS
         if self.width * self.height <= most:
             found = detect_all(self.model, self._whole(), self.image)
@@ -55,9 +58,8 @@ class View:
             margin = tile_margin(config)
             tiles = product(spans(self.width, tile, margin), spans(self.height, tile, margin))
             found = merged([self.detect_in(x, y) for x, y in tiles], config.detection_nms)
-        return found | {
-            "boxes": resize_boxes(found["boxes"], (self.height, self.width), self.image.size[::-1])
-        }
+        boxes = resize_boxes(found["boxes"], (self.height, self.width), self.image.size[::-1])
+        return found | {"boxes": boxes}
 
     def detect_in(self, x: Span, y: Span) -> Detections:
         """What one tile reports, in the view's pixels."""
@@ -68,21 +70,18 @@ class View:
         found = detect_all(self.model, to_tensor(tile), tile)
         boxes = found["boxes"] + torch.tensor([x.start, y.start] * 2)
         # Two tiles never agree exactly on a centre. With some slack both report it, and NMS picks one.
-        centres, slack = (
-            (boxes[:, :2] + boxes[:, 2:]) / 2,
-            ((boxes[:, 2:] - boxes[:, :2]) * SLACK).clamp(max=GRID),
-        )
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        slack = ((boxes[:, 2:] - boxes[:, :2]) * SLACK).clamp(max=GRID)
         after = centres + slack >= torch.tensor([x.core_start, y.core_start])
         before = centres - slack <= torch.tensor([x.core_stop, y.core_stop])
         return chosen(found | {"boxes": boxes}, (after & before).all(dim=1))
 
     def _whole(self) -> Tensor:
         """As the model's own resizing, a channel at a time to spare memory."""
-        channels = (torch.from_numpy(np.array(self.image.getchannel(name))) for name in "RGB")
+        channels = (torch.from_numpy(np.array(part))[None, None] for part in self.image.split())
         size = self.height, self.width
         resized = [
-            F.interpolate(c.float().div_(255)[None, None], size, mode="bilinear", antialias=True)
-            for c in channels
+            F.interpolate(c.float().div_(255), size, mode="bilinear", antialias=True) for c in channels
         ]
         return torch.cat(resized, dim=1)[0]
 

@@ -23,7 +23,7 @@ LARGE_SHARE = 1 / 3  # of an image's short side
 LEAST_SIZE = 192  # in place of the first of those, for large objects
 MAX_ZOOM = 4  # beyond those sizes, images are enlarged by at most this
 MAX_ASPECT = 2  # max_size over min_size
-TILE = 2048  # large, because the margins between tiles are computed twice
+TILES = (1024, 3072)  # within these sides a tile holds any training image, since tiles' margins cost time
 CLEARLY_LESS = 0.01  # between two variances of the logarithm of the objects' size
 
 
@@ -48,12 +48,13 @@ def fit_scale(dataset: Dataset, min_size: int | None = None, scale: float | None
     most = max(MIN_SIZES[1], MAX_ZOOM / typical)
     min_size = min_size or (max(round(scale / typical), 1) if scale else None)
     min_size = min_size or 16 * round(float(np.clip(wanted, least, most)) / 16)
+    areas = np.prod([sample.size for sample in dataset.samples], axis=1)
     inputs = replace(
         fit_levels(dataset),
         scale=typical * min_size,
         fixed_scale=bool(fixed),
         size_scales=_thinned(shares * min_size),
-        tile=TILE,
+        tile=int(np.clip((areas**0.5 * factors).max() * min_size, *TILES)),
         longest_side=float(max(width.max(), height.max())) * min_size,
     )
     return {"min_size": min_size, "max_size": min_size * MAX_ASPECT, "inputs": inputs}

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from detector.predict.counting import reported
+from detector.model.config import ModelConfig
+from detector.predict.counting import reported, within_limit
 
 # Each box has an IoU of exactly 0.6 with the next, and of a third with the one after that.
 CHAIN = {
@@ -26,3 +27,11 @@ CHAIN = {
 )
 def test_a_box_counts_once_for_the_best_class_that_reaches_its_score(min_scores, iou, expected):
     assert reported(CHAIN, min_scores, iou).tolist() == expected
+
+
+def test_the_limit_spares_a_weak_detection_that_reaches_its_own_threshold():
+    config = ModelConfig(("a", "b", "c"), thresholds=(0.5, 0.5, 0.1), max_detections=2)
+    found = CHAIN | {"scores": torch.tensor([0.4, 0.3, 0.2])}
+    assert within_limit(found, config, config.min_scores)["labels"].tolist() == [1, 2, 3]
+    config = ModelConfig(config.classes, max_detections=2)
+    assert within_limit(found, config, config.min_scores)["labels"].tolist() == [1, 2]

@@ -17,6 +17,7 @@ from detector.cli import main
 from detector.data.images.intensity import to_8_bits
 from detector.model.compress import compress
 from detector.model.inputs import InputConfig
+from detector.predict.counting import chosen, reaching, reported
 from detector.predict.export_input import Preprocessing
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import
@@ -32,6 +33,7 @@ def folder(tmp_path_factory):
     """A compressed model of version 1, made sure of itself and given limits that its scenes go beyond."""
     folder, model = tmp_path_factory.mktemp("export"), compress(load_model(STORED / "checkpoint.safetensors"))
     model.config = replace(model.config, test_proposals=(6000, PROPOSALS), max_detections=DETECTIONS)
+    model.config = replace(model.config, thresholds=(0.1, 0.6, 0.2), cross_class_nms=0.5)
     with torch.no_grad():
         model.head.classes.weight *= 2
         model.head.classes.bias += torch.tensor([-4, 0, 1, 0])
@@ -44,7 +46,7 @@ def folder(tmp_path_factory):
 def test_the_documented_example_prints_the_boxes_of_detect(folder, monkeypatch, capsys):
     page = (Path(__file__).parents[2] / "docs/export.md").read_text("utf-8")
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len(example.splitlines()) <= 10
+    assert len(example.splitlines()) <= 11
     monkeypatch.chdir(folder)
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -63,18 +65,23 @@ def test_the_documented_example_prints_the_boxes_of_detect(folder, monkeypatch, 
 def test_any_size_gives_the_detections_of_detect_beyond_the_limits(folder):
     session, model = onnxruntime.InferenceSession(folder / "model.onnx"), load_model(folder)
     sizes, counts = [(192, 144), (61, 47), (333, 517), (400, 95), (128, 96), (1, 1)], []
+    claimed = 0
     for path, size, mode in zip(SCENES, sizes, ["RGB", "L"] * 3, strict=True):
         pixels = np.atleast_3d(Image.open(path).resize(size).convert(mode))
         if size == (1, 1):  # flat, so its scores tie
             assert session.run(["boxes"], {"image": pixels})[0].shape[1] == 4
             continue
-        found = detect(model, pixels)
+        found, config = detect(model, pixels), model.config
+        shared = reaching(found, config.min_scores) & ~reported(
+            found, config.min_scores, config.cross_class_nms
+        )
+        found, claimed = chosen(found, ~shared), claimed + int(shared.sum())
         outputs = dict(
             zip(found, map(torch.tensor, session.run(list(found), {"image": pixels})), strict=True)
         )
         torch.testing.assert_close(outputs, found, rtol=0, atol=0.01)
         counts.append(int((found["scores"] >= 0.5).sum()))
-    assert max(counts) > max(PROPOSALS, DETECTIONS)
+    assert max(counts) > max(PROPOSALS, DETECTIONS) and claimed
 
 
 def test_the_file_is_standard_and_says_how_to_use_it(folder):

@@ -14,9 +14,10 @@ from detector.data import Dataset, Sample
 from detector.model.config import ModelConfig
 from detector.model.inputs import InputConfig
 from detector.model.selection import best_detections
-from detector.predict import tiles
+from detector.predict import draw, tiles
 from detector.predict.draw import draw_detections
 from detector.predict.inference import examine
+from detector.predict.scale import candidates
 from detector.training import batches
 from detector.training.config import TrainConfig
 from detector.training.recipe import make_recipe
@@ -26,19 +27,20 @@ from roiops import box_iou
 TILE_INPUTS = InputConfig(scale=1.0, size_scales=(1.0, 1.0), longest_side=32.0)
 
 
-class Blobs:
+class Blobs(torch.nn.Module):
     """Finds each bright blob, a cut one too. It is surest of those of 32 pixels if it is `choosy`."""
 
-    def __init__(self, monkeypatch, choosy=True, **inputs):
+    def __init__(self, monkeypatch, choosy=True, best=0.99, **inputs):
+        super().__init__()
         self.config = ModelConfig(("a",), min_size=256, max_size=512, inputs=replace(TILE_INPUTS, **inputs))
-        self.choosy, self.shapes = choosy, []
+        self.choosy, self.best, self.shapes = choosy, best, []
         monkeypatch.setattr(tiles, "detect_all", Blobs.detect_all)
 
     def detect_all(self, pixels, _):
         self.shapes.append(pixels.shape[1:])
         stats = cv2.connectedComponentsWithStats((pixels[0] > 0.5).byte().numpy())[2][1:, :4]
         corners, sides = torch.from_numpy(stats).float().split(2, dim=1)
-        scores = 0.99 * (-self.choosy * (sides.amax(dim=1) / 32).log() ** 2).exp()
+        scores = self.best * (-self.choosy * (sides.amax(dim=1) / 32).log() ** 2).exp()
         labels = torch.ones(len(scores), dtype=torch.int64)
         order = scores.argsort(descending=True)
         return {
@@ -102,6 +104,12 @@ def test_an_image_of_another_size_is_seen_at_the_scale_of_its_objects(monkeypatc
     assert_each_found_once(found, truth)
 
 
+def test_a_low_threshold_is_not_taken_for_a_wrong_scale(monkeypatch):
+    model = Blobs(monkeypatch, best=0.3)
+    model.config = replace(model.config, thresholds=(0.1,))
+    assert examine(model, field(960, 768, 96, 200)[0].convert("RGB"))[1] == pytest.approx(1 / 3)
+
+
 @pytest.mark.parametrize(
     ("inputs", "size", "scale", "shape"),
     [
@@ -109,6 +117,7 @@ def test_an_image_of_another_size_is_seen_at_the_scale_of_its_objects(monkeypatc
         ({"scale": None}, (1200, 1000), None, (256, 307)),
         ({"scale": 2.0}, (600, 500), 0.5, (500, 600)),
         ({}, (1200, 1000), "fit", (256, 307)),
+        ({"fixed_scale": True, "size_scales": (0.256, 2.0)}, (1200, 1000), None, (1000, 1200)),
     ],
 )
 def test_a_known_scale_takes_one_pass(monkeypatch, inputs, size, scale, shape):
@@ -123,21 +132,21 @@ def test_a_scale_must_be_positive(model, scale):
         detect(model.eval(), Image.new("L", (9, 9)), scale)
 
 
+@pytest.mark.parametrize(("score", "thresholds"), [(0.9, ()), (0.2, (0.15, 0.6, 0.6))])
 @pytest.mark.parametrize(("proposals", "objectness"), [(10, 5), (50, -5)], ids=["likely", "doubted"])
-def test_no_limit_cuts_a_crowd(model, monkeypatch, proposals, objectness):
+def test_no_limit_cuts_a_crowd(model, monkeypatch, proposals, objectness, score, thresholds):
     """Every anchor is an object here, and none overlaps another."""
 
     def believe(self, features, sizes, proposals, counts, **limits):
-        scores = torch.full((*proposals.shape[:2], 1), 0.9)
+        scores = torch.full((*proposals.shape[:2], 1), score)
         return best_detections(proposals[:, :, None], scores, sizes, replace(self.config, **limits))
 
-    limits = {"test_proposals": (200, proposals), "max_detections": 20}
+    limits = {"test_proposals": (200, proposals), "max_detections": 20, "thresholds": thresholds}
     sizes = {"anchor_sizes": (12.0,), "aspect_ratios": (1.0,), "min_size": 640, "max_size": 640}
-    model = type(model)(config := replace(model.config, **limits, **sizes)).eval()
+    model = type(model)(replace(model.config, **limits, **sizes)).eval()
     monkeypatch.setattr(type(model), "detect", believe)
     torch.nn.init.constant_(model.rpn.objectness.bias, objectness)
     assert len(detect(model, Image.new("L", (640, 640)))["scores"]) == (640 // model.trunk.stride) ** 2
-    assert model.config is config
 
 
 def samples_of(*sizes_and_sides):
@@ -166,6 +175,19 @@ def test_training_shows_objects_at_one_visible_size(samples):
     assert all(min(s.size) * training_scale(forced, s) == pytest.approx(9000) for s in samples[1:])
 
 
+def test_each_size_that_was_trained_on_takes_one_pass_and_others_get_trials(monkeypatch):
+    sizes = [(256, 320), (256, 320), (256, 320), (600, 800), (1500, 2000)]
+    model = Blobs(monkeypatch)
+    model.config = make_recipe(Dataset(samples_of(*((size, 32) for size in sizes))), {"steps": 1})[0]
+    for size in sizes:
+        detect(model, Image.new("L", size[::-1]))
+    assert model.shapes == sizes
+    assert len(candidates(model.config, (400, 500))) > 1
+    model.num_heads, model.shapes = 6, []  # as a transformer's layers have
+    detect(model, Image.new("L", (2000, 1500)))
+    assert max(map(max, model.shapes)) <= 1024 + tiles.GRID
+
+
 def test_a_large_image_is_decoded_once_for_several_crops(monkeypatch):
     dataset, read = Dataset(samples_of(*[((3000, 4000), 20)] * 11)), []
     config, schedule = make_recipe(dataset, {})
@@ -190,3 +212,18 @@ def test_outlines_and_captions_leave_small_objects_visible(pitch):
         assert drawn[y1:y2, x1].all()
         assert drawn[y1 + 1 : y2, x1 + 1 : x2].mean() <= 0.15
     assert drawn[88:97, 100:140].any()
+
+
+def test_a_caption_is_compared_only_with_its_neighbours(monkeypatch):
+    touched, compared = draw._Taken._touched, []
+
+    def counting(self, box):
+        cells = touched(self, box)
+        compared.append(sum(map(len, cells)))
+        return cells
+
+    monkeypatch.setattr(draw._Taken, "_touched", counting)
+    corners = torch.cartesian_prod(torch.arange(20), torch.arange(20)) * 50.0
+    found = {"boxes": torch.cat([corners, corners + 20], dim=1), "labels": torch.ones(400).long()}
+    draw_detections(Image.new("RGB", (1000, 1000)), found, ["cell"])
+    assert 0 < max(compared) < 40

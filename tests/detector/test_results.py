@@ -1,9 +1,12 @@
 """The folder that `rcnn detect` adds to. A stand-in finds as many objects as an image's first pixel says."""
 
 import csv
+import errno
 import hashlib
 import json
+import os
 import shutil
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +16,10 @@ import tifffile
 import torch
 from PIL import Image
 
+from detector import detect
 from detector.data import read_split
 from detector.data.images import is_drawing
-from detector.predict import tiles
+from detector.predict import results, tiles
 
 
 @pytest.fixture
@@ -28,6 +32,7 @@ def run(rcnn, model, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tiles, "detect_all", detect_all)
     monkeypatch.setattr("detector.cli.detect.load_model", lambda *_: model)
+    monkeypatch.setattr("detector.cli.detect.fused", lambda model: model)
     return lambda *words, out="out": rcnn("detect", "model", *words, "--out", out)
 
 
@@ -155,3 +160,97 @@ def test_results_in_a_labelled_folder_neither_hide_it_nor_join_it(run):
     assert not any("skipped" in note for note in dataset.notes)
     run("data", "data/tuesday/a.png", out="data/found")
     assert totals("data/found") == [("data/monday/a.png", 1), ("data/tuesday/b.png", 1)]
+
+
+def test_each_class_has_its_threshold_and_a_box_counts_once(run, model, monkeypatch):
+    found = {
+        "boxes": torch.tensor([[1.0, 1, 9, 9], [20, 1, 29, 9], [1, 1, 9, 9], [40, 1, 49, 9]]),
+        "labels": torch.tensor([1, 1, 2, 3]),
+        "scores": torch.tensor([0.9, 0.7, 0.6, 0.3]),
+    }
+    monkeypatch.setattr(tiles, "detect_all", lambda *_: found)
+
+    def scores(*options):
+        assert run(image("a.png", 0), *options)[0] == 0
+        return [score for (score,) in listed("score")]
+
+    assert scores() == [0.9, 0.7, 0.6]
+    model.config = replace(model.config, thresholds=(0.8, 0.5, 0.3), cross_class_nms=0.7)
+    assert scores() == [0.9, 0.3]
+    assert [rows()[0][name] for name in model.config.classes] == ["1", "0", "1"]
+    assert detect(model, "a.png", counted=True)["scores"].tolist() == pytest.approx([0.9, 0.3])
+    assert len(detect(model, "a.png")["scores"]) == 4
+    assert scores("--min-score", 0.5) == [0.9, 0.7]
+    assert scores("--min-score", 0.01) == [0.9, 0.7, 0.6, 0.3]
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_run_that_is_stopped_lists_what_it_has_drawn(run, monkeypatch, name):
+    number, detect_all = getattr(signal, name), tiles.detect_all
+
+    def stopping(model, pixels, source):
+        if source.getpixel((0, 0))[0] == 3:
+            assert callable(signal.getsignal(number))  # or it would end the tests
+            signal.raise_signal(number)
+        return detect_all(model, pixels, source)
+
+    monkeypatch.setattr(tiles, "detect_all", stopping)
+    before = signal.signal(number, signal.default_int_handler if name == "SIGINT" else signal.SIG_DFL)
+    try:
+        assert run(*(image(f"{count}.png", count) for count in (1, 2, 3, 4)))[0] == 130
+    finally:
+        signal.signal(number, before)
+    assert totals() == [("1.png", 1), ("2.png", 2)]
+    assert sorted(path.name for path in Path("out").glob("*.png")) == ["1.png", "2.png"]
+
+
+def test_a_file_that_fails_at_any_step_is_named_and_the_rest_are_done(run, monkeypatch):
+    long, detect_all = f"{'n' * 250}.tif", tiles.detect_all
+    tifffile.imwrite(long, np.zeros((2, 30, 40), np.uint8))
+    Image.new("L", (17000, 16)).save("m.webp", "PNG")
+
+    def failing(model, pixels, source):
+        if source.getpixel((0, 0))[0] == 9:
+            raise MemoryError
+        return detect_all(model, pixels, source)
+
+    monkeypatch.setattr(tiles, "detect_all", failing)
+    status, _, err = run(long, "m.webp", image("huge.png", 9), image("a.png", 1))
+    assert status == 1 and all(f"  {name}: " in err for name in (long, "m.webp", "huge.png"))
+    assert totals() == [("a.png", 1)]
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    list(enumerate(["b.png", ".rcnn-results", ".rcnn-outputs", "detections.json", "counts.csv"])),
+)
+def test_a_full_disk_is_named_and_the_folder_still_works(run, monkeypatch, write, name):
+    run(image("a.png", 1))
+    writes = iter(range(write))
+
+    def fsync(_):
+        if next(writes, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as full:
+        full.setattr(os, "fsync", fsync)
+        status, _, err = run(image("b.png", 2))
+    assert (status, name in err, "No space" in err) == (1, True, True)
+    for _ in range(2):
+        assert run("b.png")[0] == 0
+    assert totals() == [("a.png", 1), ("b.png", 2)]
+
+
+def test_a_ledger_with_a_line_that_was_cut_off_still_serves(run):
+    run(image("a.png", 1))
+    ledger = Path("out/.rcnn-outputs")
+    ledger.write_text(f"0123abc{ledger.read_text()}4567")
+    for _ in range(2):
+        assert run(image("b.png", 2))[0] == 0
+
+
+def test_namesakes_are_numbered_in_linear_time(monkeypatch):
+    folded = []
+    monkeypatch.setattr(results, "fold", lambda name: folded.append(name) or name)
+    assert results.output_names([Path("image.png")] * 500)[-1] == "image-500.png"
+    assert len(folded) < 10 * 500
