@@ -25,9 +25,10 @@ LOGITS = np.linspace(-7, 7, 281)  # the thresholds that are tried
 SHIFTS = np.linspace(-1.5, 1.5, 61)  # and then the shifts of all classes together
 BLUR = 0.25  # the width over which F1 is smoothed
 COUNT_WEIGHT = 1.5  # a count that is a tenth off costs as much as 0.015 of F1
-CLASS_PULL = 3.0  # to move one logit from the common threshold, a class must gain this much F1 times examples
-COMMON_PULL = 0.02  # likewise from 0.5 for the common threshold, which only a handful of examples feel
-SHIFT_PULL = 0.1  # and for the last shift
+# What a threshold must gain, in F1 times examples, to move one logit. The cost grows with the move's square.
+COMMON_PULL = 0.02  # for the common threshold, from 0.5; only a handful of examples feel this
+CLASS_PULL = 4.0  # for a class, from the common threshold; up to 25 times as much if the classes are alike
+SHIFT_PULL = 0.1  # for the last shift
 
 CROSS_CLASS_IOUS = (0.5, 0.6, 0.7, 0.8, 0.9)
 BOX_ERROR = 0.1  # two detections may overlap by this much more than their objects do
@@ -68,10 +69,11 @@ def fit_thresholds(
     right, judged = (torch.cat(marks) > 0).numpy(), (torch.cat(marks) >= 0).numpy()
     if not right.any():
         return (MIN_SHOWN_SCORE,) * len(classes)
-    images = Counter(name for sample in samples for name in set(compress(sample.names, ~sample.ignored)))
-    objects = np.array([tallies[name].positives for name in classes])
+    counts = [Counter(compress(sample.names, ~sample.ignored)) for sample in samples]
+    labelled = np.array([[count[name] for name in classes] for count in counts])
+    objects = labelled.sum(axis=0)
     # The objects of one image tend to succeed or fail together, so they count for less than their number.
-    examples = np.sqrt(objects * [images[name] for name in classes])
+    examples = np.sqrt(objects * (labelled > 0).sum(axis=0))
 
     def as_scores(logits: Array) -> list[float]:
         return [max(round(1 / (1 + math.exp(-logit)), 3), floor) for logit in logits]
@@ -93,15 +95,31 @@ def fit_thresholds(
         ]
         return _best(LOGITS, np.array(curves), objects, weight, centre)
 
-    total, weight = objects.sum(), examples.sum() / COMMON_PULL
-    common = best(counted(np.full(len(classes), LOGITS[0])), total, weight, centre=0)
-    own = np.full(len(classes), common)
+    # With one threshold for all, NMS across classes keeps the same boxes wherever it lies.
+    lowest, total = np.full(len(classes), LOGITS[0]), objects.sum()
+    common = np.full(len(classes), best(counted(lowest), total, examples.sum() / COMMON_PULL, centre=0))
+
+    images = np.repeat(np.arange(len(samples)), [len(found["labels"]) for found in detections])
+    errors = -labelled
+    np.add.at(errors, (images, labels - 1), counted(common))
+    weights, own = examples * _unlikeness(errors) / CLASS_PULL, common.copy()
     for i in np.flatnonzero(objects).tolist():
-        candidates = counted(np.where(np.arange(len(classes)) == i, LOGITS[0], common), i + 1)
-        own[i] = best(candidates, objects[i], examples[i] / CLASS_PULL, centre=common)
+        candidates = counted(np.where(np.arange(len(classes)) == i, lowest, common), i + 1)
+        own[i] = best(candidates, objects[i], weights[i], centre=common[i])
+
     # A box that one class gives up may go to another, so all move together until the total is right again.
     curves = np.array([((rows & right).sum(), rows.sum()) for rows in map(counted, own + SHIFTS[:, None])]).T
     return tuple(as_scores(own + _best(SHIFTS, curves, total, examples.sum() / SHIFT_PULL, centre=0)))
+
+
+def _unlikeness(errors: Array) -> float:
+    """How much the classes' count errors, `[images, classes]`, differ beyond chance: from 0.04 to 1.
+
+    By chance alone, the square of a class's summed error is about the sum of its images' squares.
+    """
+    squares = (errors**2).sum(axis=0)
+    ratios = errors.sum(axis=0)[squares > 0] ** 2 / squares[squares > 0]
+    return float(np.clip(ratios.sum() / max(len(ratios), 1) - 1, 0.2, 1)) ** 2
 
 
 def _best(logits: Array, curves: Array, objects: int, weight: float, centre: float) -> float:

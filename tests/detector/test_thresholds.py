@@ -78,7 +78,12 @@ def test_a_class_leaves_the_common_threshold_as_far_as_its_examples_warrant():
         [detections[i] for i in keep], [samples[i] for i in keep], config(5)
     )
     assert low < 0.35 < 0.5 < middle < 0.7 < 0.8 < high
-    assert absent == pytest.approx(middle, abs=0.1) and absent <= rare < absent + (high - absent) / 2
+    assert absent == pytest.approx(middle, abs=0.1) and absent < rare < high - 0.05
+
+
+def test_classes_that_differ_by_chance_alone_stay_near_one_threshold():
+    thresholds = fit_thresholds(*simulated(0, 75, [0] * 25), config(25))
+    assert max(thresholds) - min(thresholds) < 0.05
 
 
 def test_a_threshold_lies_within_a_gap_and_a_useless_model_keeps_the_default():
