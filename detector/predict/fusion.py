@@ -56,12 +56,12 @@ def _fold_batch_norms(model: RCNN, trial: tuple[Tensor, Tensor]) -> Any:
     return features
 
 
-def _use_onednn(layer: nn.Module) -> None:
+def _use_onednn(layer: Any) -> None:
     """torch reorders a convolution's weights on every call, and its matrix products are slow on AMD CPUs."""
     ops = torch.ops.mkldnn
-    if type(layer) is nn.Linear:
+    if (kind := type(layer)) is nn.Linear:
         layer.forward = lambda input: ops._linear_pointwise(input, layer.weight, layer.bias, "none", [], "")
-    elif type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
+    elif kind is nn.Conv2d and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
         shape = layer.padding, layer.stride, layer.dilation, layer.groups
         weight = ops._reorder_convolution_weight(layer.weight, *shape)
         layer.forward = lambda input: ops._convolution_pointwise(
