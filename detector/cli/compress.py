@@ -32,9 +32,7 @@ def run(args: Namespace) -> None:
             settings = load_run(source.parent)[0].settings
             calibrate(smaller, Path(settings["data"]), settings.get("encoding", args.encoding))
         except DetectorError:
-            say(
-                "the run's held-out images are not at hand, so the thresholds are kept; --data fits them anew"
-            )
+            say("with no held-out images at hand, the thresholds are kept; --data fits them anew")
     save_model(smaller, out)
 
     rois = model.config.test_proposals[1]

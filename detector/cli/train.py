@@ -41,16 +41,8 @@ from detector.training.run_folder import (
 from detector.training.transfer import continued_model, same_anchors
 from detector.training.validation import Plan, affordable_part, hold_out, plan_scoring
 
-OPTIONS = (
-    *MODEL_OPTIONS,
-    *TRAINING_OPTIONS,
-    "split",
-    "no_hold_out",
-    "preset",
-    "min_size",
-    "from_scratch",
-    "init",
-)
+RUN_OPTIONS = ("split", "no_hold_out", "preset", "min_size", "from_scratch", "init")
+OPTIONS = (*MODEL_OPTIONS, *TRAINING_OPTIONS, *RUN_OPTIONS)
 FILES = (MODEL_NAME, CHECKPOINT_NAME, LOG_NAME, SCORES_NAME, PLOT_NAME)
 
 Setup = tuple[Run, RCNN, TrainConfig, Dataset, Dataset | None]
@@ -90,14 +82,10 @@ def _train(record: Run, model: RCNN, schedule: TrainConfig, whole: Dataset, val:
     """Train the model and fit its thresholds. Returns the lines of its score, if any image was held out."""
     current, validator = run_version(record.settings) == 3, Validator()
     marks = set(record.settings.get("held_out", ()))
-    held = {
-        sample.path: sample for sample in whole.samples if marks and file_fingerprint(sample.path) in marks
-    }
+    held = {each.path: each for each in whole.samples if marks and file_fingerprint(each.path) in marks}
     dataset = replace(whole, samples=[sample for sample in whole.samples if sample.path not in held])
     if held:
-        say(
-            f"with no val split to fit the thresholds on, {counted(len(held), 'image')} are held out for that"
-        )
+        say(f"there is no val to fit the thresholds on, so the run holds out {counted(len(held), 'image')}")
     _describe(dataset, model, schedule)
     model.trained_on |= fingerprints(dataset.samples)
     given = Dataset([*held.values()], split="held out") if held else val or Dataset([])
@@ -216,14 +204,13 @@ def _resume(args: Namespace, options: dict[str, Any]) -> Setup:
     encoding = settings.get("encoding", decode_as_begun)
     if run_version(settings) == 1:
         dataset, validation = read_as_begun(root, split, model.trained_on, model.config.classes, encoding)
-        say_notes(dataset)
     else:
         dataset, validation = read_training_data(root, split, encoding)
-        say_notes(dataset, validation)
         if data_digest(dataset) != settings["digest"]:
             raise DetectorError(
                 f"cannot resume {args.out}: the training images or boxes in {root} have changed"
             )
+    say_notes(dataset, validation)
     if schedule.scoring and settings["val_digest"] != (validation and data_digest(validation)):
         raise DetectorError(
             f"cannot resume {args.out}: the held-out images or boxes in {root}, which choose its weights, "

@@ -77,7 +77,7 @@ class Evaluation:
             ["as reported", "threshold", "labelled", "reported", "count error", "precision", "recall", "F1"]
         ]
         for name, each in self.counts_by_class.items():
-            counts.append([name, _shown(self.thresholds.get(name)), *_count_cells(each)])
+            counts.append([name, _threshold(self.thresholds.get(name)), *_count_cells(each)])
         counts.append(["all classes", "", *_count_cells(self.counts)])
         tables = "\n\n".join(map(table, (classes, steps, counts)))
         return f"{tables}\n\n{best}\nCOCO {coco}\nmAP50 {self.map50:.3f}"
@@ -109,10 +109,8 @@ def evaluate(
         if not config.has_rpn:
             search_ahead([sample.path for sample in dataset.samples], config.inputs)
         model, classes = partial(detect, model, scale=scale), config.classes
-        min_scores, cross_class_nms = (
-            min_scores or config.min_scores,
-            cross_class_nms or config.cross_class_nms,
-        )
+        min_scores = min_scores or config.min_scores
+        cross_class_nms = cross_class_nms or config.cross_class_nms
     elif classes is None:
         raise ValueError("classes must name the labels that the function returns, got None")
     elif scale is not None:
@@ -121,9 +119,7 @@ def evaluate(
 
     tallies, shown = ({name: Tally() for name in [*classes, *dataset.classes]} for _ in range(2))
     coco_tally, mistakes = CocoTally(dataset.samples), Mistakes()
-    for image, sample in enumerate(
-        tqdm(dataset.samples, "evaluating", unit="image", leave=False, disable=None)
-    ):
+    for image, sample in enumerate(tqdm(dataset.samples, "evaluating", leave=False, disable=None)):
         found = _checked(model(sample.path), len(classes))
         marks, found_at = add_image(tallies, found, sample, classes)
         wrong = marks == 0
@@ -177,6 +173,10 @@ def _shown(ap: float | None) -> str:
     return "-" if ap is None else f"{ap:.3f}"
 
 
+def _threshold(score: float | None) -> str:
+    return "-" if score is None else np.format_float_positional(score, min_digits=3)
+
+
 def _count_cells(counts: Counts) -> list[str]:
     error = "-" if counts.count_error is None else f"{counts.count_error:+.1%}"
     figures = map(_shown, (counts.precision, counts.recall, counts.f1))
@@ -187,4 +187,4 @@ def _cells(point: Point | None) -> list[str]:
     if point is None:
         return ["-"] * 4
     threshold, *figures = astuple(point)
-    return [np.format_float_positional(threshold, min_digits=3), *map(_shown, figures)]
+    return [_threshold(threshold), *map(_shown, figures)]

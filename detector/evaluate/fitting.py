@@ -21,7 +21,7 @@ from detector.model.rcnn import Detections
 from detector.predict.counting import reported
 from roiops import match_boxes
 
-LOGITS = np.linspace(-7, 7, 281)  # the thresholds that are tried
+LOGITS = np.linspace(-7, 9, 321)  # the thresholds that are tried
 SHIFTS = np.linspace(-1.5, 1.5, 61)  # and then the shifts of all classes together
 BLUR = 0.25  # the width over which F1 is smoothed
 COUNT_WEIGHT = 1.5  # a count that is a tenth off costs as much as 0.015 of F1
@@ -76,7 +76,7 @@ def fit_thresholds(
     examples = np.sqrt(objects * (labelled > 0).sum(axis=0))
 
     def as_scores(logits: Array) -> list[float]:
-        return [max(round(1 / (1 + math.exp(-logit)), 3), floor) for logit in logits]
+        return [max(round(1 / (1 + math.exp(-logit)), 4), floor) for logit in logits]
 
     def counted(logits: Array, label: int | None = None) -> NDArray[np.bool_]:
         """Which of all the detections are reported, or which of one class."""
