@@ -1,7 +1,10 @@
 """The `rcnn` command. Nothing heavy is imported until its arguments are parsed."""
 
+import ctypes
 import io
+import logging
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Sequence
@@ -20,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Pillow warns of images well below the limit that `detector.data.images` enforces.
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")
     warnings.formatwarning = lambda message, *_, **__: f"rcnn: {printable_lines(str(message))}\n"
+    logging.getLogger("timm").setLevel(logging.ERROR)  # it lists the weights that a backbone leaves unused
+    _keep_freed_memory()
     try:
         import_module(f"{__name__}.{args.module}").run(args)
         sys.stdout.flush()
@@ -35,6 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted", status=130)
     return 0
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large block to the system, and fetching it again takes up to a third of a pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        for setting, value in ((trim_threshold, -1), (mmap_max, 0)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
-from detector.model.config import POOLERS, ModelConfig
+from detector.model.config import DEFAULT_PROBE, POOLERS, ModelConfig
 from detector.training.config import DEFAULT_TRAINING, METHODS, TrainConfig
 
 MODEL_HELP = "a model file, or its run folder"
@@ -66,6 +66,9 @@ def _train(add: Add) -> None:
         add(flag, metavar="N", type=kind, help=f"{text} (usually {default})")
     add("--min-size", metavar="N", type=number(int, 32, 4096), help="the short side (default: fitted)")
     add("--trunk", metavar="NAME", help=f"a timm model with a stride-16 stage (default: {ModelConfig.trunk})")
+    text = f"the frozen timm model that helps to tell classes apart, or 'none' (default: {DEFAULT_PROBE})"
+    add("--probe", metavar="NAME", type=lambda name: "" if name == "none" else name, help=text)
+    add("--no-flips", dest="flips", action="store_false", default=None, help="never mirror a training image")
     add("--pooler", choices=POOLERS, help="RoI max pooling or RoIAlign (default: align; max in paper)")
     for flag, text in (
         ("--from-scratch", "start from random weights, and download none"),

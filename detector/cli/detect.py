@@ -1,7 +1,5 @@
 """`rcnn detect`."""
 
-import ctypes
-import platform
 import signal
 import threading
 from argparse import Namespace
@@ -33,7 +31,6 @@ def run(args: Namespace) -> None:
     if args.min_score is not None and args.min_score < model.config.score_threshold:
         model.config = replace(model.config, score_threshold=args.min_score)
     model = fused(model)
-    _keep_freed_memory()
     with _stopping_as_on_ctrl_c():
         report = write_report(model, paths, args.out, args.min_score, args.scale, coco)
     if model.config.inputs.scale and args.scale is None and any(not 0.75 < s < 1.33 for s in report.scales):
@@ -47,14 +44,6 @@ def run(args: Namespace) -> None:
         )
     if report.failures:
         raise DetectorError("\n  ".join(["these images were left out:", *report.failures]))
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns each large block to the system, and fetching it again takes up to a third of a pass."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        for setting, value in ((trim_threshold, -1), (mmap_max, 0)):
-            ctypes.CDLL(None).mallopt(setting, value)
 
 
 @contextmanager

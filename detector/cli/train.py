@@ -26,6 +26,7 @@ from detector.training.batches import Batches
 from detector.training.config import TrainConfig
 from detector.training.loop import train
 from detector.training.loss_log import plot_log
+from detector.training.probing import fit_probe
 from detector.training.processes import joined, place
 from detector.training.recipe import MODEL_OPTIONS, TRAINING_OPTIONS, contradictions, make_recipe
 from detector.training.run_folder import (
@@ -41,7 +42,7 @@ from detector.training.run_folder import (
 from detector.training.transfer import continued_model, same_anchors
 from detector.training.validation import Plan, affordable_part, hold_out, plan_scoring
 
-RUN_OPTIONS = ("split", "no_hold_out", "preset", "min_size", "from_scratch", "init")
+RUN_OPTIONS = ("probe", "split", "no_hold_out", "preset", "min_size", "from_scratch", "init")
 OPTIONS = (*MODEL_OPTIONS, *TRAINING_OPTIONS, *RUN_OPTIONS)
 FILES = (MODEL_NAME, CHECKPOINT_NAME, LOG_NAME, SCORES_NAME, PLOT_NAME)
 
@@ -98,6 +99,12 @@ def _train(record: Run, model: RCNN, schedule: TrainConfig, whole: Dataset, val:
         planner = plan_scoring if current else plan_as_begun
         plan = planner(held_out, Batches(dataset, model.config, schedule), place()[1])
     train(model, dataset, schedule, record, (plan, validator.figures))
+    if named := fit_probe(model, dataset, held_out, schedule):
+        say(
+            "the head names {:.0%} of the held-out objects right, and {:.0%} with the linear probe".format(
+                *named
+            )
+        )
 
     scored = affordable_part(held_out if held_out.has_objects else dataset, model.config, place()[1])
     if current:
@@ -158,6 +165,8 @@ def _start(args: Namespace, options: dict[str, Any], init: RCNN | None) -> Setup
     encoding = args.encoding or "utf-8"
     dataset, validation = read_training_data(args.data, args.split, encoding)
     say_notes(dataset, validation)
+    if init and not init.pretrained:
+        options = {"probe": init.config.probe} | options  # as with --from-scratch, none is downloaded
     config, schedule = make_recipe(dataset, options, place()[1], init.config if init else None)
     torch.manual_seed(schedule.seed)
     model = continued_model(init, config) if init else build_model(config, pretrained=not args.from_scratch)

@@ -34,8 +34,9 @@ class Validator:
         for buffer in model.buffers() if world > 1 else ():
             dist.broadcast(buffer, 0)  # each process has batch norm statistics of its own
         digest = hashlib.sha256()
-        for weight in model.state_dict().values():
-            digest.update(weight.cpu().numpy().tobytes())
+        for name, weight in model.state_dict().items():
+            if model.config.probe_zoom or not name.startswith("probe."):
+                digest.update(weight.cpu().numpy().tobytes())
         found = self._found.setdefault(digest.digest(), {})
         paths = [sample.path for sample in dataset.samples if sample.path not in found]
         if not model.config.has_rpn:

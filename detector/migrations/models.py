@@ -1,4 +1,6 @@
-"""What a model file of format version 1 does not say."""
+"""What the model files and pickled models of format versions 1 and 2 do not say."""
+
+from typing import Any
 
 import msgspec
 from torch import nn
@@ -17,3 +19,10 @@ def was_pretrained(header: dict[str, str], trunk: nn.Module) -> bool:
         return not scratch
     counts = [norm.num_batches_tracked for norm in trunk.modules() if isinstance(norm, nn.BatchNorm2d)]
     return not any(count is not None and 0 < count < PRETRAINING_BATCHES for count in counts)
+
+
+def complete_module(model: Any) -> None:
+    """Give an unpickled detector the attributes that its release lacked. Its pooling was a module then."""
+    if model._modules.pop("pool", None) is not None:
+        model.probe = model.head.mirrored = None
+        model.head.channels, model.head.stride = model.trunk.channels, model.trunk.stride

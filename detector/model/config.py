@@ -13,6 +13,7 @@ from detector.model.inputs import InputConfig
 
 MIN_SHOWN_SCORE = 0.5  # the default cut for detections that are shown to a person
 POOLERS = ("max", "align")
+DEFAULT_PROBE = "mobilenetv3_large_100.ra_in1k"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class ModelConfig:
     deltas_from_cells: bool = True  # with max pooling: from the cells that it read, not from the RoI
     head_width: int = 256
     head_ranks: tuple[int, ...] = ()  # of fc6 and fc7, once they are factored
+    class_agnostic_boxes: bool = False  # whether all classes share one box regressor
+    mirror_classifier: bool = False  # whether mirrored training images have a class layer of their own
     head_dropout: float = 0.0
     head_iou: tuple[float, float] = (0.0, 0.5)  # background from the first, object from the second
     head_samples: int = 64
@@ -52,6 +55,9 @@ class ModelConfig:
     iou_loss: bool = False  # for the head's boxes, in place of smooth L1
     head_passes: int = 1  # at test time; each later one takes the boxes of the one before as its RoIs
     mean_scores: bool = False  # whether a score is the mean over those passes, and not the last one's
+    probe: str = ""  # the timm model of a linear probe that helps to name the objects, if there is one
+    probe_zoom: int = 0  # the factor by which it enlarges its input; 0 until it is fitted, and it is not run
+    head_weight: float = 1.0  # of the head's class logits, beside the probe's
     balance_classes: bool = True  # among the sampled objects
     score_threshold: float = 0.01
     detection_nms: float = 0.4
@@ -80,8 +86,11 @@ class ModelConfig:
         if not 0 < self.min_size <= self.max_size < math.inf:
             raise ValueError(f"need 0 < min_size <= max_size, got {self.min_size} and {self.max_size}")
         # timm reads "hf-hub:..." and "local-dir:..." as places to fetch a configuration from.
-        if ":" in self.trunk or "/" in self.trunk:
-            raise ValueError(f"trunk must be a timm model name such as resnet18.tv_in1k, got {self.trunk!r}")
+        for part, name in (("trunk", self.trunk), ("probe", self.probe)):
+            if ":" in name or "/" in name:
+                raise ValueError(f"{part} must be a timm model name such as resnet18.tv_in1k, got {name!r}")
+        if self.probe_zoom not in ((0, 1, 2) if self.probe else (0,)):
+            raise ValueError(f"probe_zoom must be 0 or, with a probe, 1 or 2, got {self.probe_zoom}")
 
     @classmethod
     def default(cls, classes: Sequence[str], **settings: Any) -> "ModelConfig":
@@ -113,6 +122,8 @@ DEFAULT_MODEL: dict[str, Any] = {
     "head_foreground": 0.5,
     "jittered_boxes": 4,
     "iou_loss": True,
+    "class_agnostic_boxes": True,
+    "mirror_classifier": True,
     "head_passes": 2,
     "mean_scores": True,
     "detection_nms": 0.5,

@@ -1,13 +1,14 @@
 """Fast R-CNN (arXiv 1504.08083) and Faster R-CNN (arXiv 1506.01497): trunk, proposals, RoI pooling, head."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detector.migrations.models import complete_module
 from detector.model.checks import (
     check_batch,
     check_images,
@@ -16,10 +17,11 @@ from detector.model.checks import (
     check_targets,
 )
 from detector.model.config import ModelConfig
-from detector.model.head import Head, pooled_regions
+from detector.model.head import Head
+from detector.model.probe import COARSEST, Probe
 from detector.model.rpn import RegionProposalNetwork
-from detector.model.selection import MIN_SIDE, PaddedDetections, best_detections, clip_boxes, has_area
-from detector.model.targets import Target, anchor_examples, jittered, roi_examples
+from detector.model.selection import MIN_SIDE, PaddedDetections, clip_boxes, has_area
+from detector.model.targets import Target
 from detector.model.transforms import (
     batch_boxes,
     batch_images,
@@ -30,7 +32,7 @@ from detector.model.transforms import (
     unbatch_boxes,
 )
 from detector.model.trunk import Trunk, classifier_layers
-from roiops import RoIAlign, RoIPool, propose
+from roiops import propose
 
 Size = tuple[int, int]
 Losses = dict[str, Tensor]
@@ -61,18 +63,20 @@ class RCNN(nn.Module):
         self.config, self.pretrained = config, pretrained
         self.trained_on: frozenset[str] = frozenset()
         self.trunk = Trunk(config.trunk, pretrained, config.trunk_strides, config.merged_width)
-        size, scale = config.pool_size, 1 / self.trunk.stride
-        self.pool: nn.Module = (
-            RoIPool(size, scale) if config.pooler == "max" else RoIAlign(size, scale, 2, aligned=True)
-        )
-        inputs = self.trunk.channels * size**2
-        self.head = Head(
-            inputs, config.head_width, len(config.classes), config.head_ranks, config.head_dropout
-        )
+        self.head = Head(self.trunk.channels, self.trunk.stride, config)
+        self.probe = Probe(config.probe, pretrained, len(config.classes)) if config.probe else None
         self.freeze_as_trained()
-        if pretrained and config.trunk.startswith("vgg") and (size, config.head_width) == (7, 4096):
+        if (
+            pretrained
+            and config.trunk.startswith("vgg")
+            and (config.pool_size, config.head_width) == (7, 4096)
+        ):
             self.head.load_state_dict(self.head.state_dict() | classifier_layers(config.trunk))
         self.to(memory_format=torch.channels_last).train()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        complete_module(self)
 
     def freeze_as_trained(self) -> None:
         """Fix what training keeps fixed: a pretrained trunk's batch norm and early layers."""
@@ -87,30 +91,17 @@ class RCNN(nn.Module):
         return batch_images(images)
 
     def features(self, batch: Tensor, sizes: Tensor, trunk: Trunk | None = None) -> Tensor:
-        """The map of a padded batch, from the model's trunk unless another is given."""
+        """The map of a padded batch, from the model's trunk unless another is given.
+
+        In eval mode, a fitted probe adds a channel for each class.
+        """
         check_batch(batch, sizes)
         trunk = trunk or self.trunk
-        return trunk(normalise(batch, sizes, trunk.mean, trunk.std, trunk.coarsest))
-
-    def head_losses(self, features: Tensor, proposals: Sequence[Tensor], targets: Sequence[Target]) -> Losses:
-        """The head's losses on a sample of the proposals and the true boxes."""
-        config = self.config
-        rois, examples = [], []
-        for boxes, target in zip(proposals, targets, strict=True):
-            candidates = torch.cat([boxes, target["boxes"], jittered(target["boxes"], config.jittered_boxes)])
-            examples.append(
-                roi_examples(
-                    candidates,
-                    target,
-                    config.head_iou,
-                    config.head_samples,
-                    config.balance_classes,
-                    config.head_foreground,
-                )
-            )
-            rois.append(candidates[examples[-1].chosen])
-        logits, deltas = self.head(self.pool(features, [self._with_context(boxes) for boxes in rois]))
-        return self.head.loss(self._regions(torch.cat(rois)), logits, deltas, examples, config.iou_loss)
+        if self.probe is None or not self.config.probe_zoom or self.training:
+            return trunk(normalise(batch, sizes, trunk.mean, trunk.std, trunk.coarsest))
+        features = trunk(normalise(batch, sizes, trunk.mean, trunk.std, COARSEST))
+        logits = self.probe(self.probe.view(batch, sizes, self.config.probe_zoom))
+        return torch.cat([features, F.interpolate(logits, features.shape[2:], mode="bilinear")], dim=1)
 
     def detect(
         self, features: Tensor, sizes: Tensor, proposals: Tensor, counts: Tensor, **limits: Any
@@ -119,36 +110,8 @@ class RCNN(nn.Module):
 
         `limits` override the config's `max_detections` and `score_threshold`.
         """
-        config, device = replace(self.config, **limits) if limits else self.config, proposals.device
-        images, rows = proposals.shape[:2]
-        rois = clip_boxes(proposals.float(), sizes)
-        unused = ((torch.arange(rows, device=device) >= counts[:, None]) | ~has_area(rois)).reshape(-1, 1)
-        rois = rois.flatten(0, 1).masked_fill(unused, 0)
-        image = (torch.arange(images * rows, device=device) // rows)[:, None].float()
-        passes = []
-        for remaining in reversed(range(config.head_passes)):
-            pooled = self.pool(features, torch.cat([image, self._with_context(rois)], dim=1))
-            logits, deltas = self.head(pooled)
-            passes.append(logits.softmax(dim=1))
-            if remaining:
-                refined = self.head.refine(self._regions(rois), logits, deltas)
-                rois = clip_boxes(refined.reshape(images, -1, 4), sizes).flatten(0, 1)
-        chances = torch.stack(passes).mean(dim=0) if config.mean_scores else passes[-1]
-        boxes = self.head.decode(self._regions(rois), deltas).reshape(images, rows, -1, 4)
-        scores = chances[:, 1:].masked_fill(unused, -math.inf).reshape(images, rows, -1)
-        return best_detections(boxes, scores, sizes, config)
-
-    def _with_context(self, rois: Tensor) -> Tensor:
-        """The boxes that are pooled. With a margin, the head sees an edge that lies just outside its RoI."""
-        if self.config.pooler == "max":
-            return rois
-        margin = (rois[:, 2:] - rois[:, :2]) * self.config.pool_margin
-        return rois + torch.cat([-margin, margin], dim=1)
-
-    def _regions(self, rois: Tensor) -> Tensor:
-        """The boxes that the head's deltas start from."""
-        from_cells = self.config.pooler == "max" and self.config.deltas_from_cells
-        return pooled_regions(rois, self.trunk.stride) if from_cells else rois
+        config = replace(self.config, **limits) if limits else self.config
+        return self.head.detect(features, sizes, proposals, counts, config)
 
     def _require_eval(self) -> None:
         if self.training:
@@ -181,7 +144,9 @@ class FastRCNN(RCNN):
         if not self.training:
             return _resized(self.forward_padded(batch, sizes, *batch_boxes(rois)).unpadded(), seen, given)
         rois = [boxes[has_area(boxes)] for boxes in map(clip_boxes, rois, sizes)]
-        return self.head_losses(self.features(batch, sizes), rois, self._targets(targets, given, seen))
+        return self.head.losses(
+            self.features(batch, sizes), rois, self._targets(targets, given, seen), self.config
+        )
 
     def forward_padded(
         self, batch: Tensor, sizes: Tensor, proposals: Tensor, counts: Tensor
@@ -198,14 +163,7 @@ class FasterRCNN(RCNN):
 
     def __init__(self, config: ModelConfig, pretrained: bool = False) -> None:
         super().__init__(config, pretrained)
-        self.rpn = RegionProposalNetwork(
-            self.trunk.channels,
-            self.trunk.stride,
-            config.rpn_width,
-            config.anchor_sizes,
-            config.aspect_ratios,
-            config.anchor_convention,
-        )
+        self.rpn = RegionProposalNetwork(self.trunk.channels, self.trunk.stride, config)
         self.to(memory_format=torch.channels_last)
 
     def forward(
@@ -240,10 +198,12 @@ class FasterRCNN(RCNN):
         features = self.features(batch, sizes)
         shown = features if proposer is None else self.features(batch, sizes, proposer)
         anchors, logits, deltas = self.rpn(shown)
-        losses = self.rpn_losses(anchors, logits, deltas, sizes, targets) if "rpn" in parts else {}
+        losses = (
+            self.rpn.losses(anchors, logits, deltas, sizes, targets, self.config) if "rpn" in parts else {}
+        )
         if "head" in parts:
             proposals = unbatch_boxes(*self.propose(anchors, logits, deltas, sizes))
-            losses |= self.head_losses(features, proposals, targets)
+            losses |= self.head.losses(features, proposals, targets, self.config)
         return losses
 
     def forward_padded(self, batch: Tensor, sizes: Tensor) -> PaddedDetections:
@@ -277,25 +237,6 @@ class FasterRCNN(RCNN):
             anchors, logits.detach(), deltas.detach(), sizes, pre_nms, post_nms, config.proposal_nms, MIN_SIDE
         )
         return boxes, counts
-
-    def rpn_losses(
-        self, anchors: Tensor, logits: Tensor, deltas: Tensor, sizes: Tensor, targets: Sequence[Target]
-    ) -> Losses:
-        """The losses of the RPN's output on a sample of each image's anchors."""
-        config = self.config
-        examples = [
-            anchor_examples(
-                anchors,
-                target,
-                size,
-                config.rpn_iou,
-                config.rpn_samples,
-                config.balance_classes,
-                config.edge_anchors,
-            )
-            for target, size in zip(targets, sizes.tolist(), strict=True)
-        ]
-        return self.rpn.loss(anchors, logits, deltas, examples)
 
 
 class PaddedDetector(nn.Module):

@@ -1,10 +1,12 @@
-"""The region proposal network."""
+"""The first stage: the region proposal network."""
 
-import torch
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
+from detector.model.config import ModelConfig
 from detector.model.losses import rpn_loss
-from detector.model.targets import Examples
+from detector.model.targets import Target, anchor_examples, concatenated
 from roiops import AnchorGenerator, encode_boxes
 
 
@@ -13,18 +15,15 @@ class RegionProposalNetwork(nn.Module):
 
     spacing = 16  # pixels between anchors, however fine the map is
 
-    def __init__(
-        self,
-        channels: int,
-        stride: int,
-        width: int,
-        sizes: tuple[float, ...],
-        aspect_ratios: tuple[float, ...],
-        convention: str = "torchvision",
-    ) -> None:
+    def __init__(self, channels: int, stride: int, config: ModelConfig) -> None:
         super().__init__()
-        self.anchors = AnchorGenerator(sizes, aspect_ratios, strides=self.spacing, convention=convention)
-        per_cell = self.anchors.num_anchors[0]
+        self.anchors = AnchorGenerator(
+            config.anchor_sizes,
+            config.aspect_ratios,
+            strides=self.spacing,
+            convention=config.anchor_convention,
+        )
+        per_cell, width = self.anchors.num_anchors[0], config.rpn_width
         self.conv = nn.Conv2d(channels, width, 3, self.spacing // stride, padding=1)
         self.objectness = nn.Conv2d(width, per_cell, 1)
         self.deltas = nn.Conv2d(width, 4 * per_cell, 1)
@@ -35,15 +34,24 @@ class RegionProposalNetwork(nn.Module):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Anchors `[N, 4]`, logits `[B, N]` and deltas `[B, N, 4]`, by row, column, then base anchor."""
-        hidden = self.conv(features).relu()
+        hidden = self.conv(features[:, : self.conv.in_channels]).relu()
         logits = self.objectness(hidden).permute(0, 2, 3, 1).flatten(1)
         deltas = self.deltas(hidden).permute(0, 2, 3, 1).reshape(len(features), -1, 4)
         return self.anchors(hidden), logits.float(), deltas.float()
 
     @staticmethod
-    def loss(anchors: Tensor, logits: Tensor, deltas: Tensor, examples: list[Examples]) -> dict[str, Tensor]:
-        """The loss of `forward`'s output on each image's sampled anchors."""
-        image = torch.cat([torch.full_like(e.chosen, i) for i, e in enumerate(examples)])
-        index, labels, truth = (torch.cat(column) for column in zip(*examples, strict=True))
+    def losses(
+        anchors: Tensor,
+        logits: Tensor,
+        deltas: Tensor,
+        sizes: Tensor,
+        targets: Sequence[Target],
+        config: ModelConfig,
+    ) -> dict[str, Tensor]:
+        """The two losses of `forward`'s output on a sample of each image's anchors."""
+        pairs = zip(targets, sizes.tolist(), strict=True)
+        image, index, labels, truth = concatenated(
+            [anchor_examples(anchors, *pair, config) for pair in pairs]
+        )
         wanted = encode_boxes(truth, anchors[index[labels > 0]])
         return rpn_loss(logits[image, index], deltas[image, index], labels, wanted)

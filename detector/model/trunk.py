@@ -1,6 +1,7 @@
-"""The trunk: a timm network, cut after the last stage that is used."""
+"""The backbone: a timm network, cut after the last stage that is used."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import timm
@@ -24,6 +25,7 @@ class Trunk(nn.Module):
         strides: of the stages to use. The network needs one at 16, and may lack the others. Several are
             each brought to `width` channels and summed from the top down, as in a feature pyramid
             (arXiv 1612.03144) of which only the finest level is kept.
+        project: bring a single stage to `width` channels too.
     """
 
     stride = 16  # pixels to a cell of its map
@@ -33,14 +35,19 @@ class Trunk(nn.Module):
     std: Tensor
 
     def __init__(
-        self, name: str, pretrained: bool, strides: tuple[int, ...] = (16,), width: int = 128
+        self,
+        name: str,
+        pretrained: bool,
+        strides: tuple[int, ...] = (16,),
+        width: int = 128,
+        project: bool = False,
     ) -> None:
         super().__init__()
         options = _feature_options(name, strides)
         try:
             body: Any = timm.create_model(name, pretrained, features_only=True, **options)
         except Exception as error:  # the hub client's errors share no base class
-            raise DetectorError(f"cannot get the weights of the trunk {name}: {error}") from error
+            raise DetectorError(f"cannot get the weights of {name}: {error}") from error
         if isinstance(
             body, (EfficientNetFeatures, MobileNetV3Features)
         ):  # these would run their later blocks too
@@ -50,8 +57,9 @@ class Trunk(nn.Module):
         last = {stride: stage for stage, stride in enumerate(self.strides) if stride in strides}
         self.stride, self.coarsest, self.stages = min(last), max(last), tuple(reversed(last.values()))
         widths = [body.feature_info.channels()[stage] for stage in self.stages]
-        self.channels: int = widths[0] if len(widths) == 1 else width
-        if len(widths) > 1:
+        self.channels: int = widths[0]
+        if project or len(widths) > 1:
+            self.channels = width
             self.laterals = nn.ModuleList(nn.Conv2d(channels, width, 1) for channels in widths)
         for statistic in ("mean", "std"):
             values = torch.tensor(body.pretrained_cfg[statistic], dtype=torch.float32)
@@ -64,19 +72,28 @@ class Trunk(nn.Module):
         raise DetectorError(f"the trunk {name} does not give a stride-16 map for images of any size")
 
     def forward(self, images: Tensor) -> Tensor:
+        maps = self.maps(images)
+        if hasattr(self, "laterals"):
+            maps = [lateral(stage) for lateral, stage in zip(self.laterals, maps, strict=True)]
+        return self.merge(images, maps, torch.add)
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        """The stages' own maps, from the coarsest."""
         height, width = images.shape[2:]
         multiple, margin = self.padding
-        padded = self.padding != (self.coarsest, 0)
-        if padded:
+        if self.padding != (self.coarsest, 0):
             images = F.pad(images, (margin, margin + -width % multiple, margin, margin + -height % multiple))
         outputs = self.body(images)
-        maps = [outputs[i].permute(0, 3, 1, 2) if self.channel_last else outputs[i] for i in self.stages]
-        if len(maps) > 1:
-            maps = [lateral(stage) for lateral, stage in zip(self.laterals, maps, strict=True)]
+        return [outputs[i].permute(0, 3, 1, 2) if self.channel_last else outputs[i] for i in self.stages]
+
+    def merge(self, images: Tensor, maps: list[Tensor], join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Join each of `maps` with those above it, enlarged, and cut the result to the images' cells."""
         features = maps[0]
         for finer in maps[1:]:
-            features = finer + F.interpolate(features, finer.shape[2:], mode="bilinear")
-        return features[:, :, : height // self.stride, : width // self.stride] if padded else features
+            features = join(F.interpolate(features, finer.shape[2:], mode="bilinear"), finer)
+        if self.padding == (self.coarsest, 0):
+            return features
+        return features[:, :, : images.shape[2] // self.stride, : images.shape[3] // self.stride]
 
     def freeze(self, stride: int) -> None:
         """Fix all batch norm, every layer up to the stage with this stride, and those beyond stride 16.
@@ -135,14 +152,18 @@ def classifier_layers(name: str) -> dict[str, Tensor]:
 
 def _feature_options(name: str, wanted: tuple[int, ...]) -> dict[str, Any]:
     """What makes timm give every stage up to the last that has a wanted stride, for images of any size."""
+    # timm resamples the weights of 14-pixel patches, such as DINOv2's, to give stride 16.
+    patches: dict[str, Any] = {"patch_size": 16} if "_patch14_" in name else {}
     try:
         with torch.device("meta"):
             accepted = inspect.signature(type(timm.create_model(name))).parameters
-            outline: Any = timm.create_model(name, features_only=True)
+            outline: Any = timm.create_model(name, features_only=True, **patches)
     except RuntimeError as error:
         raise DetectorError(f"timm cannot build the trunk {name}: {error}") from error
     strides = [stage["reduction"] for stage in outline.feature_info.info]
     if 16 not in strides:
         raise DetectorError(f"a trunk needs a stage at stride 16, but {name} has strides {strides}")
     stages = tuple(range(1 + max(i for i, stride in enumerate(strides) if stride in wanted)))
-    return {"out_indices": stages} | {key: value for key, value in ANY_SIZE.items() if key in accepted}
+    return (
+        {"out_indices": stages} | patches | {key: value for key, value in ANY_SIZE.items() if key in accepted}
+    )

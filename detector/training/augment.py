@@ -45,7 +45,7 @@ def training_crop(
     read: Callable[[Path], Image.Image] = read_image,
     flips: bool = True,
 ) -> tuple[Tensor, Target]:
-    """Cut a window of about `window` pixels a side from the image at `scale`, and with `flips` maybe mirror it.
+    """Cut a window of about `window` pixels a side from the image at `scale`, mirrored half the time.
 
     Those of the image's `proposals` that lie mostly in the window join the target.
     """
@@ -68,6 +68,7 @@ def training_crop(
     labels = torch.tensor([classes.index(name) + 1 for name in sample.names], dtype=torch.int64)
     ignored, visible = torch.from_numpy(sample.ignored) | cut, has_area(boxes)
     target = {"boxes": boxes[visible], "labels": labels[visible], "ignored": ignored[visible]}
+    target["mirrored"] = torch.tensor(flip)
     if proposals is not None:
         boxes, cut = carry(proposals.numpy())
         target["proposals"] = boxes[~cut]

@@ -50,7 +50,8 @@ def train(
     """
     rank, world = place()
     model.trained_on |= fingerprints(dataset.samples)
-    model.config = replace(model.config, thresholds=(), cross_class_nms=None)  # they were for other weights
+    # These were fitted to other weights.
+    model.config = replace(model.config, thresholds=(), cross_class_nms=None, probe_zoom=0)
     (scored, due, chooses), scorer = validation or (Plan(), lambda *_: {})
     if not model.config.has_rpn:
         search_ahead([sample.path for sample in dataset.samples[rank::world]], model.config.inputs)

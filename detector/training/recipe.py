@@ -7,7 +7,7 @@ from typing import Any
 
 from detector.data import Dataset
 from detector.errors import DetectorError
-from detector.model.config import DEFAULT_MODEL, LARGE_OBJECTS_MODEL, PAPER_MODEL, ModelConfig
+from detector.model.config import DEFAULT_MODEL, DEFAULT_PROBE, LARGE_OBJECTS_MODEL, PAPER_MODEL, ModelConfig
 from detector.training.anchors import fit_anchors
 from detector.training.batches import Batches
 from detector.training.config import DEEP_TRAINING, DEFAULT_TRAINING, PAPER_TRAINING, TrainConfig
@@ -16,7 +16,16 @@ from detector.training.sizing import fit_scale, has_large_objects
 from detector.training.transfer import continued_config
 
 MODEL_OPTIONS = ("trunk", "pooler")
-TRAINING_OPTIONS = ("method", "steps", "batch_size", "learning_rate", "seed", "amp", "checkpoint_every")
+TRAINING_OPTIONS = (
+    "method",
+    "steps",
+    "batch_size",
+    "learning_rate",
+    "seed",
+    "amp",
+    "flips",
+    "checkpoint_every",
+)
 SEARCHED = 2000  # the proposals that Fast R-CNN takes from selective search
 MANY_IMAGES = 750  # beyond these, the default schedule grows in proportion
 FEWEST_STEPS = 100  # more processes do not shorten it below this: no batch makes up for too few updates
@@ -32,12 +41,13 @@ def make_recipe(
         raise DetectorError("there is nothing to learn: no training image has a usable box")
     try:
         config = (
-            continued_config(init, dataset, options.get("min_size"))
+            continued_config(init, dataset, options.get("min_size"), options.get("preset") != "paper")
             if init
             else _new_config(dataset, options)
         )
         ids = dataset.category_ids
         config = replace(config, category_ids=tuple(ids[name] for name in dataset.classes) if ids else ())
+        config = replace(config, probe=options.get("probe", _default_probe(config, options, init)))
         return config, _schedule(dataset, config, options, processes)
     except ValueError as error:
         raise DetectorError(str(error)) from error
@@ -58,6 +68,15 @@ def contradictions(init: ModelConfig, options: Options) -> list[str]:
     if options.get("preset") == "paper" and init.head_width != PAPER_MODEL["head_width"]:
         found.append("it is not the papers' network, so --preset cannot be paper")
     return found
+
+
+def _default_probe(config: ModelConfig, options: Options, init: ModelConfig | None) -> str:
+    """A probe needs classes to tell apart. None is downloaded for those that `init` learnt without one."""
+    if len(config.classes) == 1 or options.get("from_scratch") or options.get("preset") == "paper":
+        return ""
+    if init and (init.probe or set(config.classes) <= set(init.classes)):
+        return init.probe
+    return DEFAULT_PROBE
 
 
 def _new_config(dataset: Dataset, options: Options) -> ModelConfig:

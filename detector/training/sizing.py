@@ -20,7 +20,7 @@ SMALL_SIDE = 32  # pixels that a small object should span: two cells
 LARGE_SIDE = 384  # and a large one at most: the trunk sees little more than this at once
 MIN_SIZES = (256, 1344)
 LARGE_SHARE = 1 / 3  # of an image's short side
-LEAST_SIZE = 192  # in place of the first of those, for large objects
+LEAST_SIZE = 192  # in place of the first of those, for large objects that need not be told apart
 MAX_ZOOM = 4  # beyond those sizes, images are enlarged by at most this
 MAX_ASPECT = 2  # max_size over min_size
 TILES = (1024, 3072)  # within these sides a tile holds any training image, since tiles' margins cost time
@@ -44,7 +44,7 @@ def fit_scale(dataset: Dataset, min_size: int | None = None, scale: float | None
     wanted = min(
         SMALL_SIDE / small, max(LARGE_SIDE / large, min(SMALL_SIDE / 2 / small, 2 * LARGE_SIDE / large))
     )
-    least = LEAST_SIZE if has_large_objects(dataset) else MIN_SIZES[0]
+    least = LEAST_SIZE if has_large_objects(dataset) and len(dataset.classes) == 1 else MIN_SIZES[0]
     most = max(MIN_SIZES[1], MAX_ZOOM / typical)
     min_size = min_size or (max(round(scale / typical), 1) if scale else None)
     min_size = min_size or 16 * round(float(np.clip(wanted, least, most)) / 16)

@@ -1,13 +1,16 @@
 """Continuing from a trained model: what it keeps on new data, and how its weights are carried over."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from detector.data import Dataset
 from detector.model.config import ModelConfig
+from detector.model.probe import Probe
 from detector.model.rcnn import RCNN, build_model
 from detector.training.anchors import fit_anchors
 from detector.training.sizing import fit_scale, training_scale
@@ -17,9 +20,19 @@ NEAR_SCALE = 1.5  # a scale within this factor of the fitted one serves as well
 TOLERATED = 0.1  # the share of objects that fitted anchors may cover beyond the model's own
 
 
-def continued_config(old: ModelConfig, dataset: Dataset, min_size: int | None = None) -> ModelConfig:
+def continued_config(
+    old: ModelConfig, dataset: Dataset, min_size: int | None = None, mirror_classifier: bool = True
+) -> ModelConfig:
     """`old` with the data's classes and intensity, and another scale or other anchors if its own fail."""
-    base = replace(old, classes=dataset.classes, category_ids=(), thresholds=(), cross_class_nms=None)
+    base = replace(
+        old,
+        classes=dataset.classes,
+        category_ids=(),
+        mirror_classifier=mirror_classifier,
+        probe_zoom=0,
+        thresholds=(),
+        cross_class_nms=None,
+    )
     config = fresh = replace(base, **fit_scale(dataset, min_size))
     if not min_size:
         needed = _covered(dataset, replace(fresh, **fit_anchors(dataset, fresh))) - TOLERATED
@@ -65,17 +78,24 @@ def continued_model(source: RCNN, config: ModelConfig) -> RCNN:
     """A model of `config` that knows what `source` does. Classes are matched by name."""
     model, old = build_model(config), source.config
     weights, fresh = source.state_dict(), model.state_dict()
+
+    def carried(rows: Tensor, blank: Iterable[Tensor]) -> list[Tensor]:
+        known = dict(zip(old.classes, rows, strict=True))
+        return [known.get(name, row) for name, row in zip(config.classes, blank, strict=True)]
+
     for kind in ("weight", "bias"):
         logits, deltas = weights[f"head.classes.{kind}"], weights[f"head.deltas.{kind}"].unflatten(0, (-1, 4))
-        rows = dict(zip(old.classes, zip(logits[1:], deltas, strict=True), strict=True))
-        # Boxes are refined alike in all classes, so a new one starts from the mean of the others.
-        blank = zip(config.classes, fresh[f"head.classes.{kind}"][1:], strict=True)
-        carried = [rows.get(name, (row, deltas.mean(dim=0))) for name, row in blank]
-        weights[f"head.classes.{kind}"] = torch.stack([logits[0], *(row for row, _ in carried)])
-        weights[f"head.deltas.{kind}"] = torch.cat([row for _, row in carried])
-    if not same_anchors(old, config):
-        weights.update({n: w for n, w in fresh.items() if n.startswith(("rpn.objectness.", "rpn.deltas."))})
-    model.load_state_dict(weights)
+        blank = fresh[f"head.classes.{kind}"][1:]
+        for name in (f"head.classes.{kind}", f"head.mirrored.{kind}"):
+            rows = weights.get(name, logits)
+            weights[name] = torch.stack([rows[0], *carried(rows[1:], blank)])
+        if not config.class_agnostic_boxes:  # boxes are refined alike, so a new class starts from the mean
+            weights[f"head.deltas.{kind}"] = torch.cat(carried(deltas, [deltas.mean(dim=0)] * len(blank)))
+    restarted: tuple[str, ...] = () if same_anchors(old, config) else ("rpn.objectness.", "rpn.deltas.")
+    restarted += ("probe.laterals.",) if config.probe == old.probe else ("probe.",)
+    if config.probe not in ("", old.probe):
+        fresh |= Probe(config.probe, True, len(config.classes)).state_dict(prefix="probe.")
+    model.load_state_dict({name: (fresh if name.startswith(restarted) else weights)[name] for name in fresh})
     model.trained_on, model.chosen_on = source.trained_on, source.chosen_on
     model.pretrained = source.pretrained
     model.freeze_as_trained()

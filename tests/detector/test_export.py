@@ -17,6 +17,7 @@ from detector.cli import main
 from detector.data.images.intensity import to_8_bits
 from detector.model.compress import compress
 from detector.model.inputs import InputConfig
+from detector.model.probe import Probe
 from detector.predict.counting import chosen, reaching, reported
 from detector.predict.export_input import Preprocessing
 
@@ -30,10 +31,13 @@ PROPOSALS, DETECTIONS = 6, 4
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A compressed model of version 1, made sure of itself and given limits that its scenes go beyond."""
+    """A compressed model of version 1, made sure of itself, with a probe and limits that its scenes exceed."""
     folder, model = tmp_path_factory.mktemp("export"), compress(load_model(STORED / "checkpoint.safetensors"))
     model.config = replace(model.config, test_proposals=(6000, PROPOSALS), max_detections=DETECTIONS)
     model.config = replace(model.config, thresholds=(0.1, 0.6, 0.2), cross_class_nms=0.5)
+    torch.manual_seed(0)
+    model.probe = Probe("test_resnet", False, 3)
+    model.config = replace(model.config, probe="test_resnet", probe_zoom=2)
     with torch.no_grad():
         model.head.classes.weight *= 2
         model.head.classes.bias += torch.tensor([-4, 0, 1, 0])

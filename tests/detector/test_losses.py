@@ -1,13 +1,16 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
+from detector.model.config import ModelConfig
 from detector.model.head import Head, pooled_regions
 from detector.model.losses import head_loss, rpn_loss
 from detector.model.rpn import RegionProposalNetwork
-from detector.model.targets import Examples
 from roiops import roi_pool
+
+CONFIG, SIZES = ModelConfig(("a",), head_width=4), torch.tensor([[64, 64]])
 
 
 def test_rpn_loss_follows_the_formula():
@@ -39,24 +42,31 @@ def test_no_samples_give_zero_loss():
 
 def test_rpn_loss_pairs_each_image_with_its_own_truth():
     anchors = torch.tensor([[0.0, 0, 10, 10], [20, 0, 40, 10]])
-    examples = [
-        Examples(torch.tensor([1, 0]), torch.tensor([1, 0]), torch.tensor([[30.0, 0, 50, 10]])),
-        Examples(torch.tensor([0]), torch.tensor([1]), torch.tensor([[0.0, -5, 10, 15]])),
+    targets = [
+        {"boxes": torch.tensor([box]), "labels": torch.tensor([1])}
+        for box in ([30.0, 0, 50, 10], [0.0, -5, 10, 15])
     ]
-    logits = torch.tensor([[-50.0, 50], [50, 0]])
+    logits = torch.tensor([[-50.0, 50], [50, -50]])
     deltas = torch.ones(2, 2, 4)
     deltas[0, 1] = torch.tensor([0.5, 0, 0, 0])
     deltas[1, 0] = torch.tensor([0, 0, 0, math.log(2)])
-    losses = RegionProposalNetwork.loss(anchors, logits, deltas, examples)
+    losses = RegionProposalNetwork.losses(anchors, logits, deltas, SIZES.expand(2, 2), targets, CONFIG)
     assert sum(losses.values()).item() == pytest.approx(0, abs=1e-6)
 
 
+@torch.no_grad()
 def test_head_decodes_the_deltas_that_it_is_trained_towards():
-    regions, truth = torch.tensor([[0.0, 0, 20, 10]]), torch.tensor([[2.0, -5, 22, 15]])
-    logits, deltas = torch.tensor([[0.25, 0.75]]).log(), torch.tensor([[[1, 0, 0, 5 * math.log(2)]]])
-    losses = Head.loss(regions, logits, deltas, [Examples(torch.tensor([0]), torch.tensor([1]), truth)])
-    assert losses["loss_box_reg"].item() == pytest.approx(0, abs=1e-6)
-    torch.testing.assert_close(Head.decode(regions, deltas)[:, 0], truth)
+    config = replace(CONFIG, pooler="align", head_samples=4, head_foreground=0.25, head_iou=(0.0, 0.4))
+    head, features = Head(2, 16, config), torch.zeros(1, 2, 4, 4)
+    proposal, truth = torch.tensor([[0.0, 10, 20, 20]]), torch.tensor([[2.0, 5, 22, 25]])
+    head.deltas.weight.zero_()
+    head.deltas.bias[:] = torch.tensor([1, 0, 0, 5 * math.log(2)])
+    torch.manual_seed(0)  # so that one of the proposal's copies is sampled, and not the true box
+    target = {"boxes": truth, "labels": torch.tensor([1])}
+    assert head.losses(features, [proposal.repeat(99, 1)], [target], config)["loss_box_reg"] < 1e-6
+    torch.testing.assert_close(
+        head.detect(features, SIZES, proposal[None], torch.tensor([1]), config).boxes[0, :1], truth
+    )
 
 
 def test_pooled_regions_are_the_cells_that_pooling_reads():

@@ -8,7 +8,6 @@ import torch
 
 from detector import FasterRCNN, ModelConfig, PaddedDetector
 from detector.data import read_training_data
-from detector.model.config import DEFAULT_MODEL
 from detector.model.losses import iou_loss
 from detector.model.selection import best_detections
 from detector.model.targets import anchor_examples, jittered
@@ -16,7 +15,7 @@ from detector.model.trunk import Trunk
 from detector.training.recipe import make_recipe
 from roiops import box_iou
 
-CONFIG = ModelConfig(("a", "b"), trunk="test_resnet", min_size=64, anchor_sizes=(32.0,), **DEFAULT_MODEL)
+CONFIG = ModelConfig.default(["a", "b"], trunk="test_resnet", min_size=64, anchor_sizes=(32.0,))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +46,7 @@ def test_anchors_stay_16_pixels_apart_on_a_finer_map():
 def test_edge_anchors_are_trained_but_not_those_in_the_padding():
     anchors = torch.tensor([[-5.0, 0, 20, 20], [20, 20, 40, 40], [60, 0, 80, 20]])
     target = {"boxes": torch.tensor([[0.0, 0, 20, 20]]), "labels": torch.tensor([1])}
-    examples = anchor_examples(anchors, target, (50, 50), (0.3, 0.5), 8, edges=True)
+    examples = anchor_examples(anchors, target, (50, 50), CONFIG)
     assert (examples.chosen.tolist(), examples.labels.tolist()) == ([0, 1], [1, 0])
 
 
@@ -101,7 +100,9 @@ def test_only_large_objects_get_the_deeper_trunk(scenes):
     samples = [replace(s, boxes=s.boxes * 0 + [0, 0, *s.size[::-1]]) for s in small.samples]
     assert make_recipe(small, {})[0].trunk_strides == (8, 16)
     config, schedule = make_recipe(replace(small, samples=samples), {})
-    assert (config.trunk_strides, config.min_size, schedule.trunk_rate) == ((8, 16, 32), 192, 0.1)
+    assert (config.trunk_strides, config.min_size, schedule.trunk_rate) == ((8, 16, 32), 256, 0.1)
+    one_class = [replace(s, names=("disc",) * len(s.names)) for s in samples]
+    assert make_recipe(replace(small, samples=one_class), {})[0].min_size == 192
     trunk = Trunk("resnet18", False, config.trunk_strides)
     trunk.freeze(4)
     learning = {name.split(".")[0] for name, weight in trunk.body.named_parameters() if weight.requires_grad}

@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from detector.model.sampling import sample_labels
+from detector.model.config import ModelConfig
 from detector.model.selection import best_detections
-from detector.model.targets import anchor_examples, label_matches, roi_examples
+from detector.model.targets import anchor_examples, label_matches, roi_examples, sample_labels
+
+CONFIG = ModelConfig(("a", "b"), rpn_iou=(0.3, 0.7), rpn_samples=8, head_samples=16)
 
 
 def strips(*spans):
@@ -38,13 +40,13 @@ def test_examples_carry_their_true_boxes():
     target = {"boxes": strips((100, 110), (0, 10)), "labels": torch.tensor([2, 1])}
     boxes = strips((0, 9), (50, 60), (100, 104))
     anchors, rois = (
-        anchor_examples(boxes, target, (10, 200), (0.3, 0.7), 8),
-        roi_examples(boxes, target, (0, 0.5), 8),
+        anchor_examples(boxes, target, (10, 200), CONFIG),
+        roi_examples(boxes, target, CONFIG),
     )
     assert (anchors.chosen.tolist(), anchors.labels.tolist()) == ([0, 2, 1], [1, 2, 0])
     assert torch.equal(anchors.truth, strips((0, 10), (100, 110)))
-    assert rois.labels.tolist() == [1, 0, 0]
-    assert torch.equal(rois.truth, strips((0, 10)))
+    assert rois.labels.tolist() == [1, 2, 1, 0, 0]  # the true boxes join the proposals
+    assert torch.equal(rois.truth, strips((0, 10), (100, 110), (0, 10)))
 
 
 def test_anchors_that_cross_the_edge_are_left_out_even_when_they_fit_best():
@@ -52,17 +54,18 @@ def test_anchors_that_cross_the_edge_are_left_out_even_when_they_fit_best():
     anchors = torch.cat(
         [strips((-1, 10), (0, 2), (90, 100), (91, 101)), torch.tensor([[0, -1, 10, 10], [50, 0, 60, 11]])]
     )
-    examples = anchor_examples(anchors, target, (10, 100), (0.3, 0.7), 8)
+    examples = anchor_examples(anchors, target, (10, 100), CONFIG)
     assert (examples.chosen.tolist(), examples.labels.tolist()) == ([1, 2], [1, 0])
-    assert len(anchor_examples(anchors, target, (5, 5), (0.3, 0.7), 8).chosen) == 0
+    assert len(anchor_examples(anchors, target, (5, 5), CONFIG).chosen) == 0
 
 
-@pytest.mark.parametrize(("low", "background"), [(0.0, [1, 2, 3, 4]), (0.1, [1, 2])])
+@pytest.mark.parametrize(("low", "background"), [(0.0, [9, 10, 49, 300]), (0.1, [10, 49])])
 def test_the_background_is_a_band_of_overlap(low, background):
     target = {"boxes": strips((0, 100)), "labels": torch.tensor([1])}
-    examples = roi_examples(strips((0, 50), (0, 49), (0, 10), (0, 9), (200, 300)), target, (low, 0.5), 16)
-    assert examples.chosen[examples.labels == 1].tolist() == [0]
-    assert sorted(examples.chosen[examples.labels == 0].tolist()) == background
+    proposals = strips((0, 50), (0, 49), (0, 10), (0, 9), (200, 300))
+    examples = roi_examples(proposals, target, replace(CONFIG, head_iou=(low, 0.5)))
+    assert examples.chosen[examples.labels == 1, 2].tolist() == [50, 100]
+    assert sorted(examples.chosen[examples.labels == 0, 2].tolist()) == background
 
 
 def test_proposals_are_ranked_clipped_and_thinned(model):

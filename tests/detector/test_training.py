@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -120,7 +121,7 @@ def test_an_object_that_fills_the_image_has_positive_anchors_inside_it(tmp_path,
     for number in range(15):
         (image,), (target,) = Batches(dataset, config, schedule)[number]
         anchors = generator(image[None, :, ::16, ::16])
-        examples = anchor_examples(anchors, target, image.shape[1:], config.rpn_iou, 256)
+        examples = anchor_examples(anchors, target, image.shape[1:], replace(config, edge_anchors=False))
         assert (examples.labels > 0).any()
 
 

@@ -172,6 +172,6 @@ def test_the_length_is_foretold_from_the_early_steps(monkeypatch, capsys):
 @pytest.mark.parametrize("method", ["joint", "alternating"])
 def test_a_part_of_another_name_is_trained(model, data, method):
     model.gain = torch.nn.Parameter(torch.ones(()))
-    model.pool.register_forward_hook(lambda *given: given[2] * model.gain)
+    model.head.fc7.register_forward_hook(lambda *given: given[2] * model.gain)
     loop.train(model, read_split(data, "train"), TrainConfig(steps=4, method=method, weight_decay=0))
     assert model.gain != 1
