@@ -69,6 +69,7 @@ class Labels(NamedTuple):
     relative: bool = False  # whether boxes are shares of the image's sides
     notes: Sequence[str] = ()
     image_ids: Sequence[str] = ()  # COCO's, by which a results file refers to the image
+    class_list: Mapping[int, str] | None = None  # YOLO's, by which a results file refers to the classes
 
 
 @dataclass(frozen=True)

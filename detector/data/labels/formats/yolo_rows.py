@@ -62,7 +62,7 @@ def read_labels(
         else:
             raise DetectorError(f"{where} {NO_POLYGON}")
         objects.append(Label(names[int(category)] if names else str(int(category)), box))
-    return Labels(str(path), objects, relative=True)
+    return Labels(str(path), objects, relative=True, class_list=names)
 
 
 def hold_polygons(paths: Sequence[Path], encoding: Encoding) -> bool:
