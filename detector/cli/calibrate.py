@@ -4,14 +4,14 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from detector.cli.notes import say_notes
-from detector.cli.validation import Validator
 from detector.data import read_split, read_training_data
 from detector.data.fingerprints import unseen
 from detector.devices import pick_device
 from detector.errors import DetectorError
+from detector.evaluate.validator import Validator
 from detector.model.file import load_model, model_path, save_model
 from detector.model.rcnn import RCNN
+from detector.notes import say_notes
 from detector.training.run_folder import CHECKPOINT_NAME
 from detector.training.validation import affordable_part
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from detector.cli.calibrate import calibrate, writable
-from detector.cli.notes import say
 from detector.devices import pick_device
 from detector.errors import DetectorError
 from detector.model.compress import compress
 from detector.model.file import load_model, model_path, save_model
 from detector.model.rcnn import RCNN
+from detector.notes import say
 from detector.text import table
 from detector.training.run_folder import load_run
 

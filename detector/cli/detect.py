@@ -1,15 +1,11 @@
 """`rcnn detect`."""
 
 import signal
-import threading
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
-from detector.cli.notes import say
 from detector.data.images import SUFFIXES, is_drawing
 from detector.data.images.walk import walk, with_suffix
 from detector.data.labels.formats.coco_file import CocoFile
@@ -17,9 +13,12 @@ from detector.devices import pick_device
 from detector.errors import DetectorError
 from detector.migrations.results import unmarked_drawings
 from detector.model.file import load_model
+from detector.notes import say
+from detector.predict.counting import with_min_score
 from detector.predict.folder import COUNTS_NAME, JSON_NAME
 from detector.predict.fusion import fused
 from detector.predict.results import write_report
+from detector.signals import on_stop_signals
 from detector.text import counted, printable
 
 
@@ -28,11 +27,9 @@ def run(args: Namespace) -> None:
     paths = _images(args.images)
     coco = CocoFile(args.coco, args.encoding) if args.coco else None
     model = load_model(args.model, pick_device(args.device))
-    if args.min_score is not None and args.min_score < model.config.score_threshold:
-        model.config = replace(model.config, score_threshold=args.min_score)
-    model = fused(model)
-    with _stopping_as_on_ctrl_c():
-        report = write_report(model, paths, args.out, args.min_score, args.scale, coco)
+    model.config, min_scores = with_min_score(model.config, args.min_score)
+    with on_stop_signals(signal.default_int_handler):  # each then ends the run as Ctrl-C does, with its lists
+        report = write_report(fused(model), paths, args.out, min_scores, args.scale, coco)
     if model.config.inputs.scale and args.scale is None and any(not 0.75 < s < 1.33 for s in report.scales):
         scales = Counter(f"{scale:.2g}" for scale in report.scales).most_common(5)
         used = ", ".join(f"{scale} for {counted(images, 'image')}" for scale, images in scales)
@@ -44,21 +41,6 @@ def run(args: Namespace) -> None:
         )
     if report.failures:
         raise DetectorError("\n  ".join(["these images were left out:", *report.failures]))
-
-
-@contextmanager
-def _stopping_as_on_ctrl_c() -> Iterator[None]:
-    """Let `kill`, a job scheduler or a closed terminal end the run in the way that saves its lists."""
-    on_main_thread = threading.current_thread() is threading.main_thread()  # no other may set a handler
-    stops = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP") and on_main_thread]
-    stops = [each for each in stops if signal.getsignal(each) == signal.SIG_DFL]  # nohup ignores one
-    for each in stops:
-        signal.signal(each, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for each in stops:
-            signal.signal(each, signal.SIG_DFL)
 
 
 def _images(given: Sequence[Path]) -> list[Path]:

@@ -4,9 +4,9 @@ import logging
 import warnings
 from argparse import Namespace
 
-from detector.cli.notes import say
 from detector.cli.outputs import Output
 from detector.model.file import load_model
+from detector.notes import say
 from detector.predict.export import OUTPUTS, to_onnx
 from detector.text import printable
 

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from detector.cli.notes import say
 from detector.data import Dataset, Sample, open_splits
 from detector.data.fingerprints import fingerprints, unseen
 from detector.data.labels.samples import Reading, read_samples
 from detector.data.splits import HELD_OUT, Splits
 from detector.data.types import Source
 from detector.errors import DetectorError
+from detector.notes import say
 from detector.text import counted, printable, table
 
 

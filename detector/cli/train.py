@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from detector.cli.notes import say, say_notes
-from detector.cli.validation import Validator
 from detector.data import Dataset, read_training_data
 from detector.data.fingerprints import file_fingerprint, fingerprints, unseen
 from detector.errors import DetectorError
+from detector.evaluate.validator import Validator
 from detector.migrations.runs import decode_as_begun, plan_as_begun, read_as_begun, run_version
 from detector.model.config import ModelConfig
 from detector.model.file import MODEL_NAME, load_model, model_path, save_model
 from detector.model.rcnn import RCNN, build_model
+from detector.notes import say, say_notes
 from detector.text import counted
 from detector.training.batches import Batches
 from detector.training.config import TrainConfig

@@ -6,19 +6,18 @@ is smoothed over them, so that one falls in the middle of a gap and hangs on no 
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from itertools import compress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from detector.data import Sample
-from detector.evaluate.voc import Tally, add_image
+from detector.evaluate.matching import matched, object_counts
 from detector.model.config import MIN_SHOWN_SCORE, ModelConfig
 from detector.model.rcnn import Detections
-from detector.predict.counting import reported
+from detector.predict.counting import concatenated, reported
 from roiops import match_boxes
 
 LOGITS = np.linspace(-7, 9, 321)  # the thresholds that are tried
@@ -32,20 +31,18 @@ SHIFT_PULL = 0.1  # for the last shift
 
 CROSS_CLASS_IOUS = (0.5, 0.6, 0.7, 0.8, 0.9)
 BOX_ERROR = 0.1  # two detections may overlap by this much more than their objects do
-STRAY_SHARE = 0.05  # of a class's boxes, and one more, that may be double labels made by mistake
+OUTLIER_SHARE = 0.05  # of a class's boxes, and one more, that may be double labels made by mistake
 
 Array = NDArray[np.float64]
 
 
 def fit_cross_class_nms(samples: Sequence[Sample]) -> float | None:
-    """The lowest IoU that labels of two classes do not reach, strays apart. None if they share boxes."""
+    """The lowest IoU that labels of two classes do not reach, outliers apart. None if they share boxes."""
     objects: Counter[str] = Counter()
     overlapping: Counter[tuple[float, str]] = Counter()
     for sample in samples:
-        boxes, names = (
-            torch.from_numpy(sample.boxes[~sample.ignored]),
-            np.array(sample.names)[~sample.ignored],
-        )
+        boxes = torch.from_numpy(sample.boxes[~sample.ignored])
+        names = np.array(sample.names)[~sample.ignored]
         objects.update(names.tolist())
         for name in set(names.tolist()) if len(set(names)) > 1 else ():
             ours, others = boxes[names == name], boxes[names != name]
@@ -54,7 +51,7 @@ def fit_cross_class_nms(samples: Sequence[Sample]) -> float | None:
                 if not (count := int((matches >= 0).sum())):
                     break
                 overlapping[iou, name] += count
-    reached = {iou for (iou, name), count in overlapping.items() if count > 1 + STRAY_SHARE * objects[name]}
+    reached = {iou for (iou, name), count in overlapping.items() if count > 1 + OUTLIER_SHARE * objects[name]}
     return next((iou for iou in CROSS_CLASS_IOUS if iou not in reached), None)
 
 
@@ -63,14 +60,12 @@ def fit_thresholds(
 ) -> tuple[float, ...]:
     """A threshold for each of the model's classes, from its `detections` in each of the `samples`."""
     classes, floor = config.classes, config.score_threshold
-    tallies: dict[str, Tally] = defaultdict(Tally)
-    marks = [add_image(tallies, *each, classes)[0] for each in zip(detections, samples, strict=True)]
-    scores, labels = (torch.cat([found[key] for found in detections]).numpy() for key in ("scores", "labels"))
-    right, judged = (torch.cat(marks) > 0).numpy(), (torch.cat(marks) >= 0).numpy()
+    detections = [matched(*each, classes) for each in zip(detections, samples, strict=True)]
+    every = concatenated(detections)
+    scores, labels, right, wrong = (every[key].numpy() for key in ("scores", "labels", "right", "wrong"))
     if not right.any():
         return (MIN_SHOWN_SCORE,) * len(classes)
-    counts = [Counter(compress(sample.names, ~sample.ignored)) for sample in samples]
-    labelled = np.array([[count[name] for name in classes] for count in counts])
+    labelled = np.array([[counts[name] for name in classes] for counts in map(object_counts, samples)])
     objects = labelled.sum(axis=0)
     # The objects of one image tend to succeed or fail together, so they count for less than their number.
     examples = np.sqrt(objects * (labelled > 0).sum(axis=0))
@@ -85,7 +80,7 @@ def fit_thresholds(
             reported(found, least, iou if label is None or label in found["labels"] else None)
             for found in detections
         ]
-        return torch.cat(masks).numpy() & judged & (True if label is None else labels == label)
+        return torch.cat(masks).numpy() & (right | wrong) & (True if label is None else labels == label)
 
     def best(rows: NDArray[np.bool_], objects: int, weight: float, centre: float) -> float:
         """One threshold for these detections."""
@@ -102,7 +97,7 @@ def fit_thresholds(
     images = np.repeat(np.arange(len(samples)), [len(found["labels"]) for found in detections])
     errors = -labelled
     np.add.at(errors, (images, labels - 1), counted(common))
-    weights, own = examples * _unlikeness(errors) / CLASS_PULL, common.copy()
+    weights, own = examples * _heterogeneity(errors) / CLASS_PULL, common.copy()
     for i in np.flatnonzero(objects).tolist():
         candidates = counted(np.where(np.arange(len(classes)) == i, lowest, common), i + 1)
         own[i] = best(candidates, objects[i], weights[i], centre=common[i])
@@ -112,7 +107,7 @@ def fit_thresholds(
     return tuple(as_scores(own + _best(SHIFTS, curves, total, examples.sum() / SHIFT_PULL, centre=0)))
 
 
-def _unlikeness(errors: Array) -> float:
+def _heterogeneity(errors: Array) -> float:
     """How much the classes' count errors, `[images, classes]`, differ beyond chance: from 0.04 to 1.
 
     By chance alone, the square of a class's summed error is about the sum of its images' squares.

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from detector.evaluate import Evaluation
+from detector.evaluate.report import Evaluation
 from detector.text import printable
 
 MAX_NAMED = 20  # classes in the legend: ten colours, solid and dashed
@@ -62,7 +62,7 @@ def draw_f1(figure: Figure, result: Evaluation, split: str) -> None:
     title = f"{split}: F1 {best.f1:.3f} at the best threshold, {best.threshold}"
     axes.set(xlabel="score threshold", xlim=(0, 1), ylim=(0, 1.02), title=title)
     axes.grid(alpha=0.3)
-    points = [result.sweep.at(threshold) for threshold in sorted([*np.linspace(0, 1, 201), best.threshold])]
+    points = [result.overall.at(threshold) for threshold in sorted([*np.linspace(0, 1, 201), best.threshold])]
     for label in ("precision", "recall", "F1"):
         axes.plot([p.threshold for p in points], [getattr(p, label.lower()) for p in points], label=label)
     axes.axvline(best.threshold, color="0.3", linestyle=":")
@@ -98,6 +98,9 @@ def draw_confusion(figure: Figure, result: Evaluation, split: str) -> None:
     for row, column in zip(*counts.nonzero(), strict=True):
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=9)
+
+
+PICTURES = {"--plot": draw_curves, "--f1-plot": draw_f1, "--confusion-matrix": draw_confusion}
 
 
 def _caption(name: str) -> str:

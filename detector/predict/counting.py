@@ -1,6 +1,7 @@
-"""Which of a model's detections are kept, and which count as objects. All of it can be exported."""
+"""Which of a model's detections are kept, and which count as objects."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor
 
 from detector.model.config import MIN_SHOWN_SCORE, ModelConfig
 from detector.model.rcnn import Detections
+from detector.notes import say
 from roiops import batched_nms, nms
+
+AP_SCORE = 0.01  # a score as low as this asks for every detection, as AP needs, and not for counts
 
 
 def chosen(found: Detections, rows: Tensor) -> Detections:
@@ -16,10 +20,29 @@ def chosen(found: Detections, rows: Tensor) -> Detections:
     return {key: value[rows] for key, value in found.items()}
 
 
+def concatenated(parts: Sequence[Detections]) -> Detections:
+    """The detections of all parts, in order."""
+    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+
 def merged(parts: Sequence[Detections], iou_threshold: float) -> Detections:
     """The detections of all parts after non-maximum suppression, best first."""
-    found = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+    found = concatenated(parts)
     return chosen(found, batched_nms(found["boxes"], found["scores"], found["labels"], iou_threshold))
+
+
+def with_min_score(config: ModelConfig, min_score: float | None) -> tuple[ModelConfig, Sequence[float]]:
+    """The settings, and the score from which each class counts, under the option `--min-score`.
+
+    The model's own thresholds stay in the settings, so that it chooses scales and searches crowds as before.
+    """
+    if min_score is None:
+        return config, config.min_scores
+    if min_score <= AP_SCORE and config.cross_class_nms is not None:
+        say(f"--min-score {min_score:g} keeps all classes on one box, as AP needs: not for counting")
+        config = replace(config, cross_class_nms=None)
+    config = replace(config, score_threshold=min(config.score_threshold, min_score))
+    return config, [min_score] * len(config.classes)
 
 
 def confident_scores(config: ModelConfig) -> list[float]:

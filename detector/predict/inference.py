@@ -18,7 +18,14 @@ from detector.predict.tiles import View
 Scale = float | Literal["fit"] | None
 
 
-def detect(model: RCNN, image: ImageSource, scale: Scale = None, *, counted: bool = False) -> Detections:
+def detect(
+    model: RCNN,
+    image: ImageSource,
+    scale: Scale = None,
+    *,
+    counted: bool = False,
+    min_scores: Sequence[float] | None = None,
+) -> Detections:
     """The `boxes`, `labels` and `scores` that a model in eval mode finds, on the CPU and best first.
 
     Args:
@@ -27,10 +34,11 @@ def detect(model: RCNN, image: ImageSource, scale: Scale = None, *, counted: boo
         scale: the factor that brings its objects to their size in the training images: 1 for a wider field,
             0.5 for a picture twice as sharp. "fit" brings the image to their size. By default it is found.
         counted: give only the objects that `rcnn detect` counts, and not all down to the score threshold.
+        min_scores: the score from which each class counts, in place of the model's thresholds.
     """
-    config = model.config
-    found = examine(model, to_8_bits(as_pixels(image), config.inputs, warn=True), scale)[0]
-    return chosen(found, reported(found, config.min_scores, config.cross_class_nms)) if counted else found
+    config, min_scores = model.config, min_scores or model.config.min_scores
+    found = examine(model, to_8_bits(as_pixels(image), config.inputs, warn=True), scale, min_scores)[0]
+    return chosen(found, reported(found, min_scores, config.cross_class_nms)) if counted else found
 
 
 @torch.no_grad()

@@ -1,9 +1,10 @@
 """The image and category ids of COCO's result format."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from pathlib import Path, PurePath
+from typing import TypeVar
 
 from detector.data.labels.formats.coco_file import CocoFile
 from detector.data.labels.pairing import best_matches, key
@@ -11,6 +12,8 @@ from detector.errors import DetectorError
 from detector.model.config import ModelConfig
 from detector.predict.lists import Result
 from detector.text import counted, fold
+
+Listed = TypeVar("Listed", bound=PurePath)
 
 
 def give_ids(
@@ -54,23 +57,28 @@ def _number(results: Sequence[Result], earlier: Sequence[Result]) -> None:
         result.image_id = number
 
 
-def _endings(path: PurePath) -> list[tuple[str, ...]]:
-    """A name with all its folders, then ever fewer. An index of these tells many namesakes apart at once."""
-    parts = key(path), *map(fold, reversed(path.parent.parts))
-    return [parts[:length] for length in range(len(parts), 0, -1)]
+def name_index(paths: Iterable[Listed]) -> Callable[[PurePath], list[Listed]]:
+    """A function from an image's path, as someone else wrote it, to those of `paths` that it may mean."""
+
+    def endings(path: PurePath) -> list[tuple[str, ...]]:
+        """The name with all its folders, then with ever fewer. These tell many namesakes apart at once."""
+        parts = key(path), *map(fold, reversed(path.parent.parts))
+        return [parts[:length] for length in range(len(parts), 0, -1)]
+
+    index = defaultdict(list)
+    for path in paths:
+        for ending in endings(path):
+            index[ending].append(path)
+    return lambda name: best_matches(name, next((index[end] for end in endings(name) if end in index), []))
 
 
 def _look_up(results: Sequence[Result], earlier: Sequence[Result], coco: CocoFile) -> None:
-    listed = defaultdict(list)
-    for name in coco.images:
-        for ending in _endings(name):
-            listed[ending].append(name)
+    named = name_index(coco.images)
     owners = {str(result.image_id): result for result in earlier}
     faults = []
     for result in results:
         path = Path(result.file)
-        nearest = next((listed[ending] for ending in _endings(path.absolute()) if ending in listed), [])
-        names = best_matches(path.absolute(), nearest)
+        names = named(path.absolute())
         if len(names) != 1:
             faults.append(f"{path}: {'could be ' + ' or '.join(map(str, names)) if names else 'not listed'}")
             continue

@@ -28,8 +28,6 @@ from detector.predict.result_ids import give_ids
 from detector.proposals import search_ahead
 from detector.text import fold
 
-AP_SCORE = 0.01  # a score as low as this asks for every detection, as AP needs, and not for counts
-
 
 @dataclass
 class Report:
@@ -54,14 +52,12 @@ def write_report(
     model: RCNN,
     paths: Sequence[Path],
     out: Path,
-    min_score: float | None = None,
-    scale: Scale = None,
-    coco: CocoFile | None = None,
+    min_scores: Sequence[float],
+    scale: Scale,
+    coco: CocoFile | None,
 ) -> Report:
-    """Add the objects in every page of each image to `out`. `min_score` replaces the model's thresholds."""
+    """Add to `out` the objects that reach their class's score, in every page of each image."""
     report, config = Report(), model.config
-    min_scores = config.min_scores if min_score is None else [min_score] * len(config.classes)
-    cross_class_nms = config.cross_class_nms if min_score is None or min_score > AP_SCORE else None
     work: list[tuple[Path, int, int | None]] = []
     for path in paths:
         with report.noting_failure(path):
@@ -104,7 +100,7 @@ def write_report(
                 image, ahead = ahead, next(reads, ahead)
                 with report.noting_failure(result.file):
                     found, used = examine(model, image.result(), scale, min_scores)
-                    found = chosen(found, reported(found, min_scores, cross_class_nms))
+                    found = chosen(found, reported(found, min_scores, config.cross_class_nms))
                     files.submit(write, result, image.result(), found, used)
         finally:
             # Also after Ctrl-C, so that the drawings never stand without their lists.

@@ -1,7 +1,6 @@
 """The training loop, which is the same for every method."""
 
 import math
-import sys
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -18,6 +17,7 @@ from detector.data import Dataset
 from detector.data.fingerprints import fingerprints
 from detector.errors import DetectorError
 from detector.model.rcnn import RCNN
+from detector.notes import say
 from detector.proposals import search_ahead
 from detector.text import counted
 from detector.training.batches import Batch, Batches, sampling_seed
@@ -78,7 +78,7 @@ def train(
             best.offer(candidate, step, figures["score"])
         if writer:
             append_row(writer.folder / SCORES_NAME, SCORE_COLUMNS, {"step": step} | figures)
-        _tell(f"step {step}: '{scored.split}' scores {figures['score']:.3f}, mAP50 {figures['map50']:.3f}")
+        say(f"step {step}: '{scored.split}' scores {figures['score']:.3f}, mAP50 {figures['map50']:.3f}")
 
     if start == 0:
         save(0, None)
@@ -91,7 +91,7 @@ def train(
     if due:
         part = f"{counted(len(scored.samples), 'image')} of '{scored.split}'"
         purpose = ", to keep the best weights" if chooses else "; the last weights will be kept"
-        _tell(f"{part} will be scored {counted(len(due), 'time')}{purpose}")
+        say(f"{part} will be scored {counted(len(due), 'time')}{purpose}")
     recent: deque[float] = deque(maxlen=50)
     progress = tqdm(
         desc="training", total=config.steps, initial=start, unit="step", mininterval=0.5, disable=rank > 0
@@ -123,7 +123,7 @@ def train(
     best.restore(model)
     if chooses:
         model.chosen_on |= fingerprints(scored.samples)
-        _tell(f"'{scored.split}' chose the weights of step {best.step}, which scored {best.score:.3f}")
+        say(f"'{scored.split}' chose the weights of step {best.step}, which scored {best.score:.3f}")
 
 
 def _steps(
@@ -186,18 +186,13 @@ def _timed(steps: Iterator[Step], count: int, scoring: float) -> Iterator[Step]:
     if len(ends) > 1:
         later = ends[(len(ends) - 1) // 2 :]  # the first steps also set libraries up
         seconds = (later[-1] - later[0]) / (len(later) - 1) * (count - len(ends)) * (1 + scoring)
-        _tell(f"training is expected to take about {_duration(seconds)} more")
+        say(f"training is expected to take about {_duration(seconds)} more")
     yield from steps
 
 
 def _duration(seconds: float) -> str:
     unit, length = ("hour", 3600) if seconds > 3 * 3600 else ("minute", 60) if seconds > 90 else ("second", 1)
     return counted(max(round(seconds / length), 1), unit)
-
-
-def _tell(text: str) -> None:
-    if place()[0] == 0:
-        tqdm.write(text, sys.stderr)
 
 
 def _loader_workers(device: torch.device) -> int:

@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from detector.devices import pick_device
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from detector.signals import STOP_SIGNALS, on_stop_signals
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -43,9 +42,8 @@ def joined(device_name: str | None) -> Iterator[torch.device]:
 
 def place() -> tuple[int, int]:
     """This process's rank, and the number of processes."""
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
+    in_group = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
 
 
 def shared_map(function: Callable[[Item], Result], items: Sequence[Item], title: str) -> list[Result]:
@@ -60,7 +58,7 @@ def shared_map(function: Callable[[Item], Result], items: Sequence[Item], title:
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM, so that a step can be finished and saved. A second Ctrl-C acts at once."""
+    """Collect signals to stop, so that a step can be finished and saved. A second Ctrl-C acts at once."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -69,13 +67,8 @@ def stop_requests() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, note) for number in STOP_SIGNALS if main}
-    try:
+    with on_stop_signals(note):
         yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @contextmanager

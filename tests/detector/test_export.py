@@ -31,7 +31,7 @@ PROPOSALS, DETECTIONS = 6, 4
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A compressed model of version 1, made sure of itself, with a probe and limits that its scenes exceed."""
+    """A compressed model of version 1, made confident, with a probe and limits that its scenes exceed."""
     folder, model = tmp_path_factory.mktemp("export"), compress(load_model(STORED / "checkpoint.safetensors"))
     model.config = replace(model.config, test_proposals=(6000, PROPOSALS), max_detections=DETECTIONS)
     model.config = replace(model.config, thresholds=(0.1, 0.6, 0.2), cross_class_nms=0.5)

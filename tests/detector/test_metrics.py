@@ -1,7 +1,13 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 
-from detector.evaluate.voc import Tally
+from detector.data import Sample
+from detector.evaluate.curves import Curve
+from detector.evaluate.matching import matched
+from detector.predict.counting import concatenated
 
 A, B, C, FAR = [0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10], [90, 90, 99, 99]
 WIDE = [0, 0, 60, 10]
@@ -9,20 +15,19 @@ WIDE = [0, 0, 60, 10]
 
 def image(truth, found, ignored=(), crowd=()):
     """`found` holds (box, score) pairs."""
-    return (
-        torch.tensor([box for box, _ in found]).float().reshape(-1, 4),
-        torch.tensor([score for _, score in found]),
-        torch.tensor(truth).float().reshape(-1, 4),
-        torch.tensor([box in [*ignored, *crowd] for box in truth], dtype=torch.bool),
-        torch.tensor([box in crowd for box in truth], dtype=torch.bool),
-    )
+    flags = (np.array([box in group for box in truth], bool) for group in ([*ignored, *crowd], crowd))
+    sample = Sample(Path("x"), (99, 99), np.float32(truth).reshape(-1, 4), ("a",) * len(truth), *flags)
+    detections = {
+        "boxes": torch.tensor([box for box, _ in found]).float().reshape(-1, 4),
+        "labels": torch.ones(len(found), dtype=torch.int64),
+        "scores": torch.tensor([score for _, score in found]),
+    }
+    return detections, sample
 
 
 def curve(images):
-    tally = Tally()
-    for one in images:
-        tally.add(*one)
-    return tally.curve()
+    objects = sum(int((~sample.ignored).sum()) for _, sample in images)
+    return Curve(concatenated([matched(*each, "a") for each in images]), objects)
 
 
 CASES = {
@@ -38,7 +43,6 @@ CASES = {
     "no second choice": ([image([A, [0, 0, 10, 8]], [(A, 0.9), (A, 0.8)])], 1 / 2),
     "difficult, found twice": ([image([A, B], [(B, 0.9), (B, 0.8), (A, 0.7)], ignored=[B])], 1),
     "difficult, missed": ([image([A, B], [(A, 0.7)], ignored=[B])], 1),
-    "only difficult": ([image([A], [(A, 0.7)], ignored=[A])], None),
     "within a crowd": ([image([A, WIDE], [(B, 0.9), (C, 0.8), (A, 0.7)], crowd=[WIDE])], 1),
     "outside a crowd": ([image([A, WIDE], [(FAR, 0.9), (A, 0.7)], crowd=[WIDE])], 1 / 2),
     "an object in a crowd": ([image([[0, 0, 40, 10], WIDE], [(WIDE, 0.9)], crowd=[WIDE])], 1),
@@ -48,7 +52,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_worked_examples(name):
     images, expected = CASES[name]
-    assert (curve(images) and curve(images).all_point()) == pytest.approx(expected)
+    assert curve(images).all_point() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

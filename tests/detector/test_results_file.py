@@ -127,3 +127,37 @@ def test_the_file_of_detect_gives_the_counts_that_eval_gives_for_its_model(rcnn,
         for source in (model, tmp_path / "out/detections.json")
     )
     assert direct["counts_by_class"] == listed["counts_by_class"] and direct["counts"]["reported"] > 5
+
+
+@pytest.mark.parametrize(
+    ("ids", "expected"),
+    [
+        ((0, 1), 1),
+        ((1, 2, 3), 1),
+        ((1, 2), "either of two classes"),
+        ((0, 3), "is no id"),
+        ((2,), "either of"),
+    ],
+)
+def test_yolos_class_numbers_are_taken_where_one_way_to_count_fits(score, tmp_path, ids, expected):
+    (data := tmp_path / "data").mkdir()
+    Image.new("L", (100, 100)).save(data / "a.png")
+    (data / "a.txt").write_text("1 .3 .25 .4 .3")
+    (data / "classes.txt").write_text("zebra\ncat\ndog")
+    boxes = [[70, 70, 9, 9], BOX, [80, 80, 9, 9]]
+    records = [{"image_id": "a", "category_id": n, "bbox": box} for n, box in zip(ids, boxes, strict=False)]
+    result = score(records, data)
+    assert expected in result if isinstance(expected, str) else result["ap50"]["cat"] == expected
+
+
+@pytest.mark.parametrize("min_score", [0.001, 0.1, 0.9])
+def test_min_score_means_the_same_to_eval_and_to_detect(rcnn, tmp_path, min_score):
+    model, data, option = tmp_path / "model.safetensors", STORED / "scenes", ["--min-score", min_score]
+    assert rcnn("calibrate", STORED / "checkpoint.safetensors", data, "--out", model)[0] == 0
+    notes = rcnn("detect", model, *data.glob("JPEGImages/val*"), "--out", tmp_path / "out", *option)[2]
+    assert ("not for counting" in notes) == (min_score <= 0.01)
+    direct, listed = (
+        json.loads(rcnn("eval", source, data, "--split", "val", "--json", *more)[1])["counts"]
+        for source, more in ((model, option), (tmp_path / "out/detections.json", []))
+    )
+    assert direct["reported"] == listed["reported"]

@@ -161,7 +161,8 @@ import os, signal, torch
 from safetensors.torch import save_file
 from detector.training import batches, loop as train
 from detector.cli import main
-from detector.cli import train as command, validation
+from detector.cli import train as command
+from detector.evaluate import validator as validation
 
 os.environ.update(variables)
 torch.set_num_threads(1)

@@ -12,10 +12,10 @@ import pytest
 import torch
 from PIL import Image
 
-from detector.cli import validation
 from detector.data import Dataset, Sample, read_split
 from detector.data.fingerprints import fingerprints
 from detector.demo.scenes import write_scenes
+from detector.evaluate import validator as validation
 from detector.model.file import load_model
 from detector.training import loop
 from detector.training.batches import Batches

@@ -3,6 +3,8 @@
 import os
 import sys
 
+from tqdm import tqdm
+
 from detector.data import Dataset
 from detector.text import printable, printable_lines
 
@@ -12,7 +14,7 @@ MAX_NOTES = 20
 def say(text: str) -> None:
     """Tell the user something that is not a result. Of `torchrun`'s processes, only the first does."""
     if os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1":
-        print(printable_lines(text), file=sys.stderr)
+        tqdm.write(printable_lines(text), sys.stderr)  # above any progress bar
 
 
 def say_notes(*datasets: Dataset | None) -> None:

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from detector.cli.evaluate import score
-from detector.cli.notes import say
 from detector.data import Dataset, Sample
 from detector.data.fingerprints import fingerprints, unseen
 from detector.evaluate import evaluate
 from detector.evaluate.coco import coco_installed
 from detector.evaluate.fitting import fit_cross_class_nms, fit_thresholds
 from detector.model.rcnn import RCNN, Detections
+from detector.notes import say
 from detector.predict.inference import detect
 from detector.proposals import search_ahead
 from detector.text import counted
@@ -64,5 +63,11 @@ class Validator:
     def table(self, model: RCNN, dataset: Dataset) -> str:
         """What `rcnn eval` prints."""
         config, found = model.config, self.detections(model, dataset)
-        settings = {"min_scores": config.min_scores, "cross_class_nms": config.cross_class_nms}
-        return score(found.__getitem__, dataset, classes=config.classes, **settings).table()
+        return evaluate(
+            found.__getitem__,
+            dataset,
+            config.classes,
+            coco=coco_installed(tell=True),
+            min_scores=config.min_scores,
+            cross_class_nms=config.cross_class_nms,
+        ).table()
