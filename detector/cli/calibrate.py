@@ -4,36 +4,25 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from detector.cli.outputs import model_output
 from detector.data import read_split, read_training_data
 from detector.data.fingerprints import unseen
 from detector.devices import pick_device
 from detector.errors import DetectorError
 from detector.evaluate.validator import Validator
-from detector.model.file import load_model, model_path, save_model
+from detector.model.file import load_model, save_model
 from detector.model.rcnn import RCNN
 from detector.notes import say_notes
-from detector.training.run_folder import CHECKPOINT_NAME
 from detector.training.validation import affordable_part
 
 
 def run(args: Namespace) -> None:
     """Write the model with thresholds that are fitted to the data, and print its figures there."""
     model = load_model(args.model, pick_device(args.device))
-    out = writable(args.out or args.model, args.overwrite)
+    out = model_output(args.out or args.model, args.overwrite)
     figures = calibrate(model, args.data, args.encoding, args.split)
     save_model(model, out)
     print(f"wrote {out}\n{figures}")
-
-
-def writable(out: Path, overwrite: bool) -> Path:
-    """The model file that `--out` names, once it is clear that writing it loses nothing unasked."""
-    out = model_path(out)
-    if out.name == CHECKPOINT_NAME:
-        raise DetectorError(f"{out}: a run could not resume from a model in its place; choose another --out")
-    if out.exists() and not overwrite:
-        raise DetectorError(f"{out}: already exists; choose another --out, or pass --overwrite")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    return out
 
 
 def calibrate(model: RCNN, root: Path, encoding: str, split: str | None = None) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from detector.cli.calibrate import calibrate, writable
+from detector.cli.calibrate import calibrate
+from detector.cli.outputs import check_not_input, model_output
 from detector.devices import pick_device
 from detector.errors import DetectorError
 from detector.model.compress import compress
@@ -21,9 +22,8 @@ def run(args: Namespace) -> None:
     """Write the factored model, and print its size and its head's time beside the original's."""
     source = model_path(args.model)
     model = load_model(source, pick_device(args.device))
-    if model_path(args.out).exists() and model_path(args.out).samefile(source):
-        raise DetectorError(f"{source}: is the model to compress; choose another --out")
-    out = writable(args.out, args.overwrite)
+    check_not_input(model_path(args.out), source, "compress")
+    out = model_output(args.out, args.overwrite)
     smaller = compress(model, args.ranks)
     if args.data:
         calibrate(smaller, args.data, args.encoding)
@@ -39,9 +39,7 @@ def run(args: Namespace) -> None:
     print("wrote {} with ranks {} and {}".format(out, *smaller.config.head_ranks))
     rows = [["", "file size", "fc6 and fc7 parameters", f"head time, {rois} RoIs"]]
     for name, each, path in (("before", model, source), ("after", smaller, out)):
-        count = sum(
-            weight.numel() for layer in (each.head.fc6, each.head.fc7) for weight in layer.parameters()
-        )
+        count = sum(weight.numel() for weight in [*each.head.fc6.parameters(), *each.head.fc7.parameters()])
         size, seconds = path.stat().st_size, _head_seconds(each, rois)
         rows.append([name, f"{size / 1e6:.1f} MB", f"{count:,}", f"{seconds * 1e3:.1f} ms"])
     print(table(rows))

@@ -1,4 +1,4 @@
-"""Files that a command may replace: only those that it wrote itself, and marked so."""
+"""Which files a command may replace: a model with `--overwrite`, and others only if they bear its mark."""
 
 import os
 import tempfile
@@ -6,8 +6,35 @@ from pathlib import Path
 
 from detector.atomic import write_atomically
 from detector.errors import DetectorError
+from detector.model.file import model_path
+from detector.training.run_folder import CHECKPOINT_NAME
 
 REACH = 1024  # a mark counts within this many bytes of either end, so not in a document that embeds the file
+
+
+def check_free(path: Path, overwrite: bool, resumable: bool = False) -> None:
+    """Raise if the file exists and the user has not asked to replace it."""
+    if path.exists() and not overwrite:
+        resume = ", or --resume to go on with that run" if resumable else ""
+        raise DetectorError(f"{path}: already exists; choose another --out, or pass --overwrite{resume}")
+
+
+def check_not_input(path: Path, model: Path, purpose: str) -> None:
+    """Raise if writing the file would replace the model that the command starts from."""
+    if path.exists() and model.exists() and path.samefile(model):
+        raise DetectorError(
+            f"{model}: is the model to {purpose}, and would be replaced; choose another --out"
+        )
+
+
+def model_output(out: Path, overwrite: bool) -> Path:
+    """The model file that `--out` names, once it is clear that writing it loses nothing unasked."""
+    out = model_path(out)
+    if out.name == CHECKPOINT_NAME:
+        raise DetectorError(f"{out}: a run could not resume from a model in its place; choose another --out")
+    check_free(out, overwrite)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    return out
 
 
 class Output:

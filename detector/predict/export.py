@@ -24,7 +24,7 @@ OUTPUTS = {
 }
 NOT_DONE = (
     "It runs each image whole and at one scale: unlike `rcnn detect`, it cuts no tiles and tries no other "
-    "scale. It does not decode, turn by EXIF or fill in transparency."
+    "scale. It does not decode, rotate by EXIF or fill in transparency."
 )
 
 

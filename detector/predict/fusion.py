@@ -20,10 +20,8 @@ def fused(model: RCNN) -> RCNN:
     """
     if not (next(model.parameters()).is_cpu and torch.backends.mkldnn.is_available()):
         return model
-    twin, noise = (
-        copy.deepcopy(model).eval(),
-        torch.rand(3, 96, 96, generator=torch.Generator().manual_seed(0)),
-    )
+    twin = copy.deepcopy(model).eval()
+    noise = torch.rand(3, 96, 96, generator=torch.Generator().manual_seed(0))
     trial = model.batch([noise], resize=False)
     with suppress(AssertionError, RuntimeError):
         expected = _fold_batch_norms(twin, trial)
@@ -38,15 +36,16 @@ def _fold_batch_norms(model: RCNN, trial: tuple[Tensor, Tensor]) -> Any:
     """Fold each batch norm into the convolution whose output it reads. Returns the features from before."""
     makers: dict[Tensor, nn.Conv2d] = {}
     sources: dict[Any, nn.Conv2d | None] = {}
+
+    def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(layer, nn.Conv2d):
+            makers[output] = layer
+        elif isinstance(layer, nn.BatchNorm2d):
+            sources[layer] = makers.get(inputs[0])
+
     with ExitStack() as hooks:
         for layer in model.modules():
-            if isinstance(layer, nn.Conv2d):
-                hooks.enter_context(layer.register_forward_hook(lambda conv, _, y: makers.update({y: conv})))
-            elif isinstance(layer, nn.BatchNorm2d):
-                note = layer.register_forward_pre_hook(
-                    lambda norm, x: sources.update({norm: makers.get(x[0])})
-                )
-                hooks.enter_context(note)
+            hooks.enter_context(layer.register_forward_hook(note))
         features = model.features(*trial)
     for norm, conv in sources.items():
         if conv is not None and norm.track_running_stats:

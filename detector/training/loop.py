@@ -22,10 +22,10 @@ from detector.proposals import search_ahead
 from detector.text import counted
 from detector.training.batches import Batch, Batches, sampling_seed
 from detector.training.config import TrainConfig
-from detector.training.loss_log import LOSS_COLUMNS, SCORE_COLUMNS, append_row, rewind_log
+from detector.training.loss_log import LOG_NAME, SCORES_NAME, append_row, rewind_logs
 from detector.training.optimizer import Optimizer, rate_factor
 from detector.training.processes import loading, place, stop_requests
-from detector.training.run_folder import LOG_NAME, SCORES_NAME, Run
+from detector.training.run_folder import Run
 from detector.training.stages import StagedModel, plan_stages
 from detector.training.validation import Best, Plan, Scorer
 
@@ -77,17 +77,13 @@ def train(
         if chooses:
             best.offer(candidate, step, figures["score"])
         if writer:
-            append_row(writer.folder / SCORES_NAME, SCORE_COLUMNS, {"step": step} | figures)
+            append_row(writer.folder / SCORES_NAME, {"step": step} | figures)
         say(f"step {step}: '{scored.split}' scores {figures['score']:.3f}, mAP50 {figures['map50']:.3f}")
 
     if start == 0:
         save(0, None)
     if writer:
-        rewind_log(writer.folder / LOG_NAME, LOSS_COLUMNS, start)
-        if due:
-            rewind_log(writer.folder / SCORES_NAME, SCORE_COLUMNS, start)
-        else:
-            (writer.folder / SCORES_NAME).unlink(missing_ok=True)  # an overwritten run's
+        rewind_logs(writer.folder, start, has_scores=bool(due))
     if due:
         part = f"{counted(len(scored.samples), 'image')} of '{scored.split}'"
         purpose = ", to keep the best weights" if chooses else "; the last weights will be kept"
@@ -106,8 +102,7 @@ def train(
             if not math.isfinite(recent[-1]):
                 raise _diverged("the loss or its gradient", step, config, run)
             if writer:
-                row |= {"step": step, "stage": staged.stage.number}
-                append_row(writer.folder / LOG_NAME, LOSS_COLUMNS, row)
+                append_row(writer.folder / LOG_NAME, row | {"step": step, "stage": staged.stage.number})
             if step in due:
                 score(step, optimizer.snapshot())
             if step == config.steps and config.averaging and not chooses:
@@ -166,12 +161,8 @@ def _steps(
                 if world > 1:
                     dist.all_reduce(shared)
                 *means, stop = shared.tolist()
-                yield (
-                    step + 1,
-                    {"learning_rate": rate, **dict(zip(losses, means, strict=True))},
-                    optimizer,
-                    stop > 0,
-                )
+                row = {"learning_rate": rate, **dict(zip(losses, means, strict=True))}
+                yield step + 1, row, optimizer, stop > 0
         del network  # its hooks on the weights must go before the next stage sets its own
 
 

@@ -1,46 +1,45 @@
 """A run's losses and scores, as CSV files and as a plot."""
 
-import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from detector.atomic import write_atomically
 
+LOG_NAME, SCORES_NAME, PLOT_NAME = "losses.csv", "scores.csv", "losses.png"
 LOSSES = ("loss_objectness", "loss_rpn_box_reg", "loss_classifier", "loss_box_reg")
-LOSS_COLUMNS = ("step", "stage", "learning_rate", *LOSSES)
 SCORES = {"map50": "mAP50", "coco_ap": "COCO AP", "score": "score"}
-SCORE_COLUMNS = ("step", *SCORES)
-ROW = re.compile(rb"(\d+),.*\n")  # not the heading, nor a row that a crash cut short
+COLUMNS = {LOG_NAME: ("step", "stage", "learning_rate", *LOSSES), SCORES_NAME: ("step", *SCORES)}
+ROW = re.compile(rb"(?m)^(\d+),.*\n")  # not the heading, nor a row that a crash cut short
 
 
-def rewind_log(path: Path, columns: Sequence[str], step: int) -> None:
-    """Start the log, or drop the rows after `step`, which a resumed run will write again."""
-    rows = []
-    if step and path.exists():
-        with path.open("rb") as file:
-            rows = [row for row in file if (whole := ROW.fullmatch(row)) and int(whole[1]) <= step]
-    write_atomically(path, b"".join([",".join(columns).encode(), b"\n", *rows]))
+def rewind_logs(folder: Path, step: int, has_scores: bool) -> None:
+    """Start the logs, or drop the rows after `step`, which a resumed run will write again."""
+    if not has_scores:
+        (folder / SCORES_NAME).unlink(missing_ok=True)  # an overwritten run's
+    for name in COLUMNS if has_scores else [LOG_NAME]:
+        old = (folder / name).read_bytes() if step and (folder / name).exists() else b""
+        rows = [row[0] for row in ROW.finditer(old) if int(row[1]) <= step]
+        write_atomically(folder / name, b"".join([",".join(COLUMNS[name]).encode(), b"\n", *rows]))
 
 
-def append_row(path: Path, columns: Sequence[str], row: Mapping[str, float]) -> None:
-    """Add one step. A figure that it does not have is left empty."""
+def append_row(path: Path, row: Mapping[str, float]) -> None:
+    """Add one step to a log. A figure that it does not have is left empty."""
+    cells = (row.get(name, "") for name in COLUMNS[path.name])
     with path.open("a", newline="") as file:
-        writer = csv.DictWriter(file, columns, lineterminator="\n")
-        writer.writerow(
-            {name: f"{value:.6g}" if isinstance(value, float) else value for name, value in row.items()}
-        )
+        file.write(",".join(f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in cells) + "\n")
 
 
-def plot_log(path: Path, scores: Path, out: Path) -> None:
+def plot_logs(folder: Path) -> None:
     """Draw each loss of each stage, averaged over a fiftieth of the stage at a time, and any scores."""
     from matplotlib.figure import Figure
 
-    log = np.genfromtxt(path, delimiter=",", names=True, ndmin=1)
-    panels = 1 + scores.exists()
+    read = partial(np.genfromtxt, delimiter=",", names=True, ndmin=1)
+    log, panels = read(folder / LOG_NAME), 1 + (folder / SCORES_NAME).exists()
     figure = Figure(figsize=(8, 2 + 2.5 * panels), layout="constrained")
     axes, *below = figure.subplots(panels, sharex=True, squeeze=False)[:, 0]
     lines = {}
@@ -54,11 +53,11 @@ def plot_log(path: Path, scores: Path, out: Path) -> None:
     axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
     axes.legend(lines.values(), lines.keys())
     for axes in below:
-        log = np.genfromtxt(scores, delimiter=",", names=True, ndmin=1)
+        log = read(folder / SCORES_NAME)
         for name, label in SCORES.items():
             axes.plot(log["step"], log[name], "o-", label=label)
         axes.set(xlabel="step", ylabel="on held-out images", ylim=(0, 1.02))
         axes.legend()
     content = io.BytesIO()
     figure.savefig(content, format="png")
-    write_atomically(out, content.getvalue())
+    write_atomically(folder / PLOT_NAME, content.getvalue())

@@ -1,4 +1,4 @@
-"""A run's folder: its lock, its checkpoint and its log."""
+"""A run's folder: its lock and its checkpoint."""
 
 import hashlib
 import json
@@ -20,9 +20,6 @@ from detector.model.rcnn import RCNN
 from detector.training.config import TrainConfig
 
 CHECKPOINT_NAME = "checkpoint.safetensors"
-LOG_NAME = "losses.csv"
-SCORES_NAME = "scores.csv"
-PLOT_NAME = "losses.png"
 
 
 @dataclass

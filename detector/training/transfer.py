@@ -1,5 +1,6 @@
 """Continuing from a trained model: what it keeps on new data, and how its weights are carried over."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -100,3 +101,18 @@ def continued_model(source: RCNN, config: ModelConfig) -> RCNN:
     model.pretrained = source.pretrained
     model.freeze_as_trained()
     return model
+
+
+def describe_changes(old: ModelConfig, new: ModelConfig) -> str:
+    """What a continued model keeps of the old one, for the user."""
+    groups = {
+        "classes kept": [name for name in new.classes if name in old.classes],
+        "classes added": [name for name in new.classes if name not in old.classes],
+        "classes dropped, as the data has none": [name for name in old.classes if name not in new.classes],
+    }
+    parts = [f"{title}: {', '.join(names)}" for title, names in groups.items() if names]
+    factor_kept = math.isclose(old.inputs.scale or 0, new.inputs.scale or 0, rel_tol=0.01)
+    parts.append("its scale is kept" if new.min_size == old.min_size or factor_kept else "the scale is new")
+    if new.has_rpn:
+        parts.append("its anchors are kept" if same_anchors(old, new) else "the anchors are new")
+    return "; ".join(parts)

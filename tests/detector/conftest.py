@@ -24,7 +24,7 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def no_loss_plot(monkeypatch):
     """Drawing takes longer than a short run's training. A test that wants the plot undoes this."""
-    monkeypatch.setattr("detector.cli.train.plot_log", lambda *_: None)
+    monkeypatch.setattr("detector.cli.train.plot_logs", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
@@ -80,8 +80,8 @@ class Stops(dict):
 def stops(monkeypatch):
     planned = Stops()
 
-    def append(path, columns, row):
-        loss_log.append_row(path, columns, row)
+    def append(path, row):
+        loss_log.append_row(path, row)
         planned.pop(row["step"], lambda: None)()
 
     monkeypatch.setattr("detector.training.loop.append_row", append)

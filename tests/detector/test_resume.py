@@ -179,7 +179,7 @@ def fetch(self, number, inner=batches.Batches.__getitem__):
 def keep(model, *rest):
     train.train(model, *rest)
     save_file({n: w.detach().contiguous() for n, w in model.named_parameters()}, f"{out}/weights{rank}")
-batches.Batches.__getitem__, command.train, command.plot_log = fetch, keep, lambda *_: None
+batches.Batches.__getitem__, command.train, command.plot_logs = fetch, keep, lambda *_: None
 assert main(words) == 130
 os.environ["MASTER_PORT"] = os.environ["SECOND_PORT"]
 assert main([*words, "--resume"]) == 0
@@ -230,8 +230,8 @@ from detector.training import loop
 
 os.setsid()  # a group of its own, with only its workers in it
 multiprocessing.set_start_method("fork", force=True)
-def append(path, columns, row, inner=loop.append_row):
-    inner(path, columns, row)
+def append(path, row, inner=loop.append_row):
+    inner(path, row)
     if row["step"] == 1:
         os.killpg(os.getpid(), number)
         for worker in multiprocessing.active_children():
