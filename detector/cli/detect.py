@@ -8,7 +8,7 @@ from pathlib import Path
 
 from detector.data.images import SUFFIXES, is_drawing
 from detector.data.images.walk import walk, with_suffix
-from detector.data.labels.formats.coco_file import CocoFile
+from detector.data.labels.formats.coco import CocoFile
 from detector.devices import pick_device
 from detector.errors import DetectorError
 from detector.migrations.results import unmarked_drawings

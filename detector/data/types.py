@@ -1,10 +1,11 @@
 """Labelled images, whatever format they were read from. Only annotations are held in memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,9 @@ from detector.errors import DetectorError
 from detector.text import counted, some
 
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
+Fault = str | DetectorError  # a reason, or an error that names its own file
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Label(NamedTuple):
     box: Box  # any two opposite corners
     difficult: bool = False
     crowd: bool = False
-    area: float | None = None
+    area: float = 0  # of COCO's mask; it counts only if it is above 0
     angle: float = 0  # degrees by which the box is rotated about its centre; NaN counts as 0
 
 
@@ -70,31 +74,27 @@ class Labels(NamedTuple):
     notes: Sequence[str] = ()
     image_ids: Sequence[str] = ()  # COCO's, by which a results file refers to the image
     class_list: Mapping[int, str] | None = None  # YOLO's, by which a results file refers to the classes
+    image_name: str = ""  # what a file for one image says that it is called
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """An image that has been found but not opened. `read` raises `DetectorError` if its labels are broken."""
 
     path: Path
     read: Callable[[], Labels]
-    category_ids: Mapping[str, int] | None = None
-    labelled: bool = True  # false if `read` only stands in for labels that its format lacks
+    split: str | None = None
+    category_ids: Mapping[str, int] | None = None  # COCO's
+    labelled: bool = True  # false if `read` only stands in for labels, which another format may have
     background: bool = False  # whether it stands in with no objects, rather than with a fault
 
     @staticmethod
-    def broken(path: Path, reason: str | DetectorError) -> "Entry":
-        """A fault, which stops only the work that needs this entry's split. An error names its own file."""
-        return Entry(path, partial(_fail, f"{path}: {reason}" if isinstance(reason, str) else str(reason)))
+    def broken(path: Path, why: Fault, split: str | None = None, labelled: bool = True) -> "Entry":
+        """A fault, which stops only the work that needs this entry's split."""
 
-    @staticmethod
-    def wanting(image: Path, message: str) -> "Entry":
-        """An image that is a fault unless another format has labels for it."""
-        return Entry(image, partial(_fail, message), labelled=False)
+        def fail() -> NoReturn:
+            raise DetectorError(f"{path}: {why}" if isinstance(why, str) else str(why))
 
-
-def _fail(message: str) -> NoReturn:
-    raise DetectorError(message)
+        return Entry(path, fail, split, labelled=labelled)
 
 
 @dataclass
@@ -102,40 +102,42 @@ class Source:
     """All that a format's reader found."""
 
     format: str = ""
-    splits: dict[str, list[Entry]] = field(default_factory=dict)
-    unsplit: list[Entry] = field(default_factory=list)  # may repeat those in `splits`
-    unannotated: list[Path] = field(default_factory=list)  # images that have no entry
+    found: list[Entry] = field(default_factory=list)  # an image may be here once for each of its splits
     notes: list[str] = field(default_factory=list)
+    unannotated: list[Path] = field(default_factory=list)  # images that have no entry
 
-    def add(self, split: str | None, entries: Sequence[Entry]) -> None:
-        """Put entries in a split, or in none."""
-        if entries:
-            (self.splits.setdefault(split, []) if split else self.unsplit).extend(entries)
+    @property
+    def splits(self) -> dict[str, list[Entry]]:
+        """The images of each split that the files give."""
+        groups = grouped((entry.split, entry) for entry in self.found if entry.split)
+        return {name: _distinct(entries) for name, entries in groups.items()}
 
     @property
     def backgrounds(self) -> list[Path]:
         """The images that are read though they have no label file."""
         return [entry.path for entry in self.entries() if entry.background]
 
+    def entries(self) -> list[Entry]:
+        """Each image once: those of each split, and then those in none."""
+        return _distinct([*chain(*self.splits.values()), *self.found])
+
     def all_notes(self) -> list[str]:
         """One note for all the images that are skipped, one for all the `backgrounds`, and `notes`."""
-        notes = []
-        if paths := self.unannotated:
-            notes.append(f"skipped {counted(len(paths), 'image')} with no annotation: {some(paths)}")
-        if paths := self.backgrounds:
-            notes.append(
-                f"read {counted(len(paths), 'image')} with no label file as background: {some(paths)}"
-            )
+        lacking = {
+            "skipped {} with no annotation: {}": self.unannotated,
+            "read {} with no label file as background: {}": self.backgrounds,
+        }
+        notes = [text.format(counted(len(ps), "image"), some(ps)) for text, ps in lacking.items() if ps]
         return [*notes, *dict.fromkeys(self.notes)]
 
-    def entries(self) -> list[Entry]:
-        """Each image once."""
-        return distinct([entry for group in (*self.splits.values(), self.unsplit) for entry in group])
+
+def grouped(pairs: Iterable[tuple[K, V]]) -> defaultdict[K, list[V]]:
+    """The values of each key, in the order in which they come."""
+    groups = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
 
 
-def distinct(entries: Sequence[Entry]) -> list[Entry]:
-    """The first entry of each image."""
-    first: dict[Path, Entry] = {}
-    for entry in entries:
-        first.setdefault(entry.path, entry)
-    return list(first.values())
+def _distinct(entries: Iterable[Entry]) -> list[Entry]:
+    return [same[0] for same in grouped((entry.path, entry) for entry in entries).values()]

@@ -3,17 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
-from pathlib import Path, PurePath
-from typing import TypeVar
+from pathlib import Path
 
-from detector.data.labels.formats.coco_file import CocoFile
+from detector.data.labels.formats.coco import CocoFile
 from detector.data.labels.pairing import best_matches, key
 from detector.errors import DetectorError
 from detector.model.config import ModelConfig
 from detector.predict.lists import Result
 from detector.text import counted, fold
-
-Listed = TypeVar("Listed", bound=PurePath)
 
 
 def give_ids(
@@ -57,10 +54,10 @@ def _number(results: Sequence[Result], earlier: Sequence[Result]) -> None:
         result.image_id = number
 
 
-def name_index(paths: Iterable[Listed]) -> Callable[[PurePath], list[Listed]]:
+def name_index(paths: Iterable[Path]) -> Callable[[Path], list[Path]]:
     """A function from an image's path, as someone else wrote it, to those of `paths` that it may mean."""
 
-    def endings(path: PurePath) -> list[tuple[str, ...]]:
+    def endings(path: Path) -> list[tuple[str, ...]]:
         """The name with all its folders, then with ever fewer. These tell many namesakes apart at once."""
         parts = key(path), *map(fold, reversed(path.parent.parts))
         return [parts[:length] for length in range(len(parts), 0, -1)]

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from detector.atomic import remove_partial_files, write_atomically
 from detector.data.images import SUFFIXES, drawing_bytes, pages, read_pixels
 from detector.data.images.intensity import to_8_bits
-from detector.data.labels.formats.coco_file import CocoFile
+from detector.data.labels.formats.coco import CocoFile
 from detector.errors import DetectorError
 from detector.migrations.results import mark_drawings
 from detector.model.rcnn import RCNN, Detections

@@ -10,7 +10,7 @@ from detector.errors import DetectorError
 
 
 def made(names):
-    splits = Splits(Source("any", unsplit=[Entry.broken(Path(name), "") for name in names]))
+    splits = Splits(Source("any", [Entry.broken(Path(name), "") for name in names]))
     return {str(entry.path): split for split, entries in splits.given.items() for entry in entries}
 
 

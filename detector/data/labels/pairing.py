@@ -1,22 +1,17 @@
 """Finding the image that an annotation means, where paths are stale and names repeat between folders."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
-from pathlib import Path, PurePath
-from typing import TypeVar
+from pathlib import Path
 from urllib.parse import unquote
 
 from detector.data.images import SUFFIXES
 from detector.data.images.walk import with_suffix
 from detector.data.labels.reading import Encoding, written_path
 from detector.data.labels.split_names import split_of_folder
-from detector.data.types import Entry
+from detector.data.types import Entry, grouped
 from detector.text import fold
-
-P = TypeVar("P", bound=PurePath)
 
 USUAL_FOLDERS = ("jpegimages", "images")
 MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")  # VOC's, whose images are labels
@@ -25,38 +20,29 @@ UPLOAD = re.compile("^[0-9a-f]{8}(-|__)")  # what Label Studio puts in front of 
 
 
 class Folder:
-    """The files under `root`, with the images by name, and the `encoding` of its label files."""
+    """The files under `root` and their `encoding`. A reader adds what it skips or assumes to `notes`."""
 
     def __init__(self, root: Path, files: Sequence[Path], encoding: Encoding) -> None:
         self.root, self.files, self.encoding = root, files, encoding
-        self.images = with_suffix(files, *SUFFIXES)
-        self._by_stem: dict[str, list[Path]] = defaultdict(list)
-        self._by_folder: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-        for path in self.images:
-            self._by_stem[key(path)].append(path)
-            self._by_folder[fold(path.parent.name)][key(path)].append(path)
-        self._splits = {folder: split_of_folder(folder, root) for folder in {p.parent for p in self.images}}
+        self.notes: list[str] = []
+        self.images = [p for p in with_suffix(files, *SUFFIXES) if p.parent.name not in MASK_FOLDERS]
+        self.splits = {folder: split_of_folder(folder, root) for folder in {p.parent for p in self.images}}
+        folders = grouped((fold(path.parent.name), path) for path in self.images)
+        self.by_folder = {name: grouped((key(p), p) for p in paths) for name, paths in folders.items()}
+        self._by_stem = grouped((key(path), path) for path in self.images)
+        self._by_upload = grouped((uploaded(name), name) for name in self._by_stem)
 
-    def has(self, name: str) -> bool:
-        """Whether a folder of this name holds images."""
-        return fold(name) in self._by_folder
-
-    def named(self, name: PurePath) -> list[Path]:
+    def named(self, name: Path) -> list[Path]:
         """The images of this name, in any folder."""
         return self._by_stem.get(key(name), [])
 
     def images_without(self, entries: Iterable[Entry]) -> list[Path]:
         """The images that have none of these entries."""
         paths = {entry.path for entry in entries}
-        left = [path for path in self.images if path not in paths and path.parent.name not in MASK_FOLDERS]
         respelled = set(map(place, paths.difference(self.images)))  # as a YAML file's absolute paths are
-        return [path for path in left if place(path) not in respelled]
+        return [path for path in self.images if path not in paths and place(path) not in respelled]
 
-    def split_of(self, image: Path) -> str | None:
-        """The split that an image's folder is named for."""
-        return self._splits[image.parent]
-
-    def find(self, names: Sequence[PurePath], near: Path, split: str | None) -> list[list[Path]]:
+    def find(self, names: Sequence[Path], near: Path, split: str | None) -> list[list[Path]]:
         """The best matches for each of the names in one annotation file or folder, `near`.
 
         A name is tried as written, without its URL escapes, and as it was before Label Studio got the file.
@@ -68,33 +54,26 @@ class Folder:
                 found = [matches or other for matches, other in zip(found, others, strict=True)]
         return found
 
-    def before_upload(self, name: PurePath) -> PurePath:
+    def before_upload(self, name: Path) -> Path:
         """The name of the one image that Label Studio may have given this name, if there is one."""
         name = written_path(unquote(str(name)))
         bare = UPLOAD.sub("", name.name)
-        originals = self._by_upload.get(uploaded(stem(bare)), set())
-        return name.parent / (min(originals) + name.suffix if len(originals) == 1 else bare)
+        originals = self._by_upload[uploaded(stem(bare))]
+        return name.parent / (originals[0] + name.suffix if len(originals) == 1 else bare)
 
-    @cached_property
-    def _by_upload(self) -> dict[str, set[str]]:
-        originals = defaultdict(set)
-        for name in self._by_stem:
-            originals[uploaded(name)].add(name)
-        return originals
-
-    def _find(self, names: Sequence[PurePath], near: Path, split: str | None) -> list[list[Path]]:
+    def _find(self, names: Sequence[Path], near: Path, split: str | None) -> list[list[Path]]:
         """A missing image must not be replaced by its namesake.
 
         So a match is in the folder that the name gives, if there is one; in no other split's folder, if
         `split` has its own; and under the innermost folder around `near` that has a match for any name.
         """
-        has_own = split in self._splits.values() or split == split_of_folder(near, self.root)
+        has_own = split in self.splits.values() or split == split_of_folder(near, self.root)
         others = APART - {split} if has_own and split in APART else set()
         found = [
             [
                 path
-                for path in self._by_folder.get(fold(name.parent.name), self._by_stem).get(key(name), [])
-                if self.split_of(path) not in others or path.parent.name == name.parent.name
+                for path in self.by_folder.get(fold(name.parent.name), self._by_stem).get(key(name), [])
+                if self.splits[path.parent] not in others or path.parent.name == name.parent.name
             ]
             for name in names
         ]
@@ -124,17 +103,16 @@ def uploaded(name: str) -> str:
     return re.sub(r"[^-\w.]", "", fold(name).replace(" ", "_"))
 
 
-def key(path: PurePath) -> str:
+def key(path: Path) -> str:
     """What an image's name shares with the name of its annotation."""
     return fold(stem(path.name))
 
 
-def best_matches(name: PurePath, paths: Sequence[P], near: Path | None = None) -> list[P]:
+def best_matches(name: Path, paths: Sequence[Path], near: Path | None = None) -> list[Path]:
     """Those of the paths, all with the `key` of `name`, that agree with it most."""
-    if len(paths) < 2:
-        return list(paths)
-    ranks = [
-        (
+
+    def agreement(path: Path) -> tuple[int, ...]:
+        return (
             _shared(map(fold, reversed(path.parent.parts)), map(fold, reversed(name.parent.parts))),
             near is not None and path.parent == near / name.parent,
             fold(path.name) == fold(name.name),
@@ -142,10 +120,14 @@ def best_matches(name: PurePath, paths: Sequence[P], near: Path | None = None) -
             stem(path.name) == stem(name.name),
             path.name == name.name,
         )
-        for path in paths
-    ]
-    best = max(ranks)
-    return [path for path, rank in zip(paths, ranks, strict=True) if rank == best]
+
+    return best_by(agreement, paths) if paths[1:] else list(paths)
+
+
+def best_by(rank: Callable[[Path], tuple[int, ...]], paths: Iterable[Path]) -> list[Path]:
+    """All the paths that share the highest rank."""
+    ranks = grouped((rank(path), path) for path in paths)
+    return ranks[max(ranks)] if ranks else []
 
 
 def _shared(a: Iterable[str], b: Iterable[str]) -> int:

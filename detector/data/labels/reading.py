@@ -5,19 +5,21 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Set
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 from xml.etree.ElementTree import Element
+
+import yaml
 
 from detector.errors import DetectorError
 from detector.text import clean
 
 MIB = 2**20
 MAX_LABEL_BYTES = 16 * MIB  # the XML or text of one image
-MAX_YAML_BYTES = MIB
+MAX_YAML_BYTES = MIB  # and of a class list
 MAX_LIST_BYTES = 256 * MIB
 MAX_JSON_BYTES = 2048 * MIB
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
@@ -30,14 +32,14 @@ Record = dict[str, Any]
 Encoding = str | Callable[[bytes], str]
 
 
-def written_path(text: str) -> PurePosixPath:
+def written_path(text: str) -> Path:
     """A path as an annotation file gives it: from any operating system, or within a URL."""
     if url := re.search(r"\?d=([^&]+)", text) or re.match(r"\s*https?://([^?]+)", text):
         text = unquote(url[1])  # `?d=` is how Label Studio serves local files
-    return PurePosixPath(text.strip().replace("\\", "/").replace("\0", "\\0"))
+    return Path(text.strip().replace("\\", "/").replace("\0", "\\0"))
 
 
-def read_text(path: Path, limit: int, encoding: Encoding) -> str:
+def read_text(path: Path, encoding: Encoding, limit: int) -> str:
     """A file's text, in the encoding of its byte-order mark or XML declaration, or else in `encoding`."""
     from bs4.dammit import EncodingDetector
 
@@ -69,33 +71,43 @@ def read_text(path: Path, limit: int, encoding: Encoding) -> str:
     )
 
 
-def read_lines(path: Path, limit: int, encoding: Encoding) -> list[str]:
+def read_lines(path: Path, encoding: Encoding, limit: int = MAX_LABEL_BYTES) -> list[str]:
     """A text file's lines, without stray spaces."""
-    return [clean(line) for line in read_text(path, limit, encoding).splitlines()]
+    return [clean(line) for line in read_text(path, encoding, limit).splitlines()]
 
 
 def read_json(path: Path, encoding: Encoding, hook: Callable[[Record], Record] | None = None) -> Any:
     """A JSON file's content. Each object passes through `hook` as it is parsed."""
-    try:
-        return json.loads(read_text(path, MAX_JSON_BYTES, encoding), object_hook=hook)
-    except (ValueError, RecursionError) as error:
-        raise DetectorError(f"{path}: cannot read the JSON: {error}") from error
+    with _parsing(path, "JSON"):
+        return json.loads(read_text(path, encoding, MAX_JSON_BYTES), object_hook=hook)
 
 
-def read_xml(path: Path, limit: int, encoding: Encoding) -> Element:
+def read_yaml(path: Path, encoding: Encoding) -> Any:
+    """A YAML file's content. Every value stays text, so that `no` and `007` are names and no tag runs."""
+    with _parsing(path, "YAML"):
+        return yaml.load(read_text(path, encoding, MAX_YAML_BYTES), yaml.BaseLoader)
+
+
+def read_xml(path: Path, encoding: Encoding, limit: int = MAX_LABEL_BYTES) -> Element:
     """An XML file's root, with every tag in lower case and out of its namespace."""
     from defusedxml import DefusedXmlException, ElementTree
 
-    try:
-        root: Element = ElementTree.fromstring(read_text(path, limit, encoding).lstrip())
-    except DefusedXmlException as error:
-        reason = "it declares entities, which can expand without bound"
-        raise DetectorError(f"{path}: cannot read the XML: {reason}") from error
-    except (ElementTree.ParseError, ValueError) as error:
-        raise DetectorError(f"{path}: cannot read the XML: {error}") from error
+    with _parsing(path, "XML"):
+        try:
+            root: Element = ElementTree.fromstring(read_text(path, encoding, limit).lstrip())
+        except DefusedXmlException as error:
+            raise ValueError("it declares entities, which can expand without bound") from error
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     return root
+
+
+@contextmanager
+def _parsing(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, SyntaxError, RecursionError, yaml.YAMLError) as error:
+        raise DetectorError(f"{path}: cannot read the {kind}: {error}") from error
 
 
 def head(path: Path) -> str:
@@ -107,7 +119,7 @@ def head(path: Path) -> str:
     return start.decode("ascii", "replace").lstrip("\ufffd")  # what a byte-order mark becomes
 
 
-def records(where: str, content: Record, key: str) -> list[Record]:
+def records(where: str | Path, content: Record, key: str) -> list[Record]:
     """The list of JSON objects under a key, which may be absent."""
     items = content.get(key) or []
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):

@@ -107,7 +107,10 @@ def _add(reading: Reading, one: Opened, boxes: NDArray[np.float64], area_scale: 
             tuple(label.name for label in kept),
             np.array([label.difficult or label.crowd for label in kept], bool),
             np.array([label.crowd for label in kept], bool),
-            np.array([min((label.area or math.nan) * area_scale, 1e9) for label in kept], np.float32),
+            np.array(
+                [min(label.area * area_scale, 1e9) if label.area > 0 else math.nan for label in kept],
+                np.float32,
+            ),
         )
     )
     reading.clipped += int((abs(boxes - clipped)[usable] > 0.5).any(axis=1).sum())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from detector.data.labels.split_names import STANDARD, split_named
 from detector.data.splits.automatic import split_automatically
-from detector.data.types import Entry, Source, distinct
+from detector.data.types import Entry, Source
 from detector.errors import DetectorError
 from detector.text import counted
 
@@ -17,16 +17,14 @@ class Splits:
     """The splits that a source gives, and the automatic ones that it lacks, which `notes` announces."""
 
     def __init__(self, source: Source, divide_val: bool = True) -> None:
-        self.given = given = {name: distinct(entries) for name, entries in source.splits.items()}
+        self.given = given = source.splits
         self.everything = source.entries()
         self.notes: list[str] = []
         placed = {entry.path for name in STANDARD for entry in given.get(name, [])}
         rest = [entry for entry in self.everything if entry.path not in placed]
         self._automatic = not placed
         self.divided: Sequence[Entry] = ()  # the images that a split was made of
-        self.alike: dict[
-            str, str
-        ] = {}  # a warning for an automatic split that is too like the training images
+        self.alike: dict[str, str] = {}  # a warning for an automatic split that is not really held out
         if not placed:
             self._divide(rest, "val", "no split is given")
         elif self.training:

@@ -3,70 +3,58 @@
 import csv
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from functools import partial
 from itertools import islice
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from detector.data.labels import reading
-from detector.data.labels.formats.listings import Listed, Listing
+from detector.data.labels.formats.recognition import why_unread
 from detector.data.labels.formats.table_header import Header, csv_rows, find_header
-from detector.data.labels.formats.unread import why_unread
 from detector.data.labels.pairing import Folder
 from detector.data.labels.reading import NO_VALUE, class_name, coordinate, flag, number
 from detector.data.labels.shapes import around_outline
 from detector.data.labels.split_names import split_named
-from detector.data.types import Label, Labels
+from detector.data.types import Entry, Label, Labels, grouped
 from detector.errors import DetectorError
 from detector.text import clean
 
-Row = dict[str, str]  # the cell of each role
+Row = dict[str, str]  # the cell of each role, and under "where" the file and line
 
 
-def claims(path: Path) -> bool:
-    """Whether a file has boxes. Scores mean detections, unless it marks crowds as Open Images does."""
-    header = find_header(reading.head(path))
-    return header is not None and ("score" not in header.columns or "crowd" in header.columns)
-
-
-def parse(path: Path, folder: Folder) -> Listing:
+def parse(path: Path, folder: Folder) -> Iterator[Entry]:
     """The images that the rows name. A row with no box marks an image with no object."""
-    text = reading.read_text(path, reading.MAX_LIST_BYTES, folder.encoding)
+    text = reading.read_text(path, folder.encoding, reading.MAX_LIST_BYTES)
     if (header := find_header(text)) is None:
         raise DetectorError(f"{path}: {why_unread(path)}")
-    rows = dict(_rows(path, text, header))
-    groups: dict[tuple[PurePosixPath, str | None], dict[int, Row]] = defaultdict(dict)
-    for line, row in rows.items():
-        split = row.get("split", "")
-        groups[reading.written_path(row["image"]), split_named(split) or split or None][line] = row
-    table = _Table(path, header, list(rows.values()))
-    images = [Listed(name, partial(table.labels, group), split) for (name, split), group in groups.items()]
-    notes = [] if "class" in header.columns else [f"{path}: has no class column, so its class is 'object'"]
-    return Listing(images, notes)
+    rows = list(_rows(path, text, header))
+    table = _Table(path, header, rows)
+    if "class" not in header.columns:
+        folder.notes.append(f"{path}: has no class column, so its class is 'object'")
+    images = grouped(((reading.written_path(row["image"]), _split(row)), row) for row in rows)
+    return (Entry(name, partial(table.labels, group), split) for (name, split), group in images.items())
 
 
-def _rows(path: Path, text: str, header: Header) -> Iterator[tuple[int, Row]]:
-    """Each row with its line number, but for totals, units, empty rows and a joined file's headers."""
-    reader = csv_rows(text, header.delimiter)
+def _split(row: Row) -> str | None:
+    return split_named(row.get("split", "")) or row.get("split") or None
+
+
+def _rows(path: Path, text: str, header: Header) -> Iterator[Row]:
+    """Each row, but for totals, units, empty rows and a joined file's headers."""
+    reader = csv_rows(text, mark := header.delimiter)
     try:
         for cells in islice(reader, header.rows, None):
             row = {role: clean(cells[i]) if i < len(cells) else "" for role, i in header.columns.items()}
             where = f"{path}: line {reader.line_num}"
             is_total = (row["image"] or "".join(cells[:1])).strip().lower() in ("total", "sum")
-            if (
-                cells == header.titles
-                or is_total
-                or not (row["image"] or re.search(r"\d", "".join(row.values())))
-            ):
+            is_blank = not (row["image"] or re.search(r"\d", "".join(row.values())))
+            if cells == header.titles or is_total or is_blank:
                 continue
             if any(map(clean, cells[len(header.titles) :])):
-                raise DetectorError(
-                    f"{where} has more cells than the header; quote those with {header.delimiter!r}"
-                )
+                raise DetectorError(f"{where} has more cells than the header; quote those with {mark!r}")
             if not row["image"]:
                 raise DetectorError(f"{where} names no image")
-            yield reader.line_num, row
+            yield row | {"where": where}
     except csv.Error as error:
         raise DetectorError(f"{path}: line {reader.line_num}: cannot read the CSV: {error}") from error
 
@@ -85,9 +73,7 @@ class _Table:
                 f"{path}: its shares could be of a box's centre or corner; head them cx, cy or xmin, ymin"
             )
         cells = {row.get("angle", "").rstrip("°") for row in rows}
-        angles = [
-            number(cell) for cell in cells if re.search(r"\d", cell)
-        ]  # words, such as "front", are none
+        angles = [number(cell) for cell in cells if re.search(r"\d", cell)]  # not words, such as "front"
         self.to_degrees = self._angle_unit(angles) if any(angles) else 0
 
     def _angle_unit(self, angles: Sequence[float]) -> float:
@@ -104,19 +90,14 @@ class _Table:
             "angle_rad, or remove it if it does not rotate the boxes"
         )
 
-    def labels(self, rows: Mapping[int, Row]) -> Labels:
-        boxed = {
-            f"{self.path}: line {line}": row
-            for line, row in rows.items()
-            if any(row[role].lower() not in NO_VALUE for role in self.header.layout)
-        }
-        first = next(iter(rows.values()))
-        width, height = (number(first.get(f"image {side}"), {","}) for side in ("width", "height"))
-        objects = [self._label(where, row) for where, row in boxed.items()]
-        return Labels(f"{self.path}: {first['image']}", objects, (width, height), self.relative)
+    def labels(self, rows: Sequence[Row]) -> Labels:
+        boxed = [row for row in rows if any(row[role].lower() not in NO_VALUE for role in self.header.layout)]
+        width, height = (number(rows[0].get(f"image {side}"), {","}) for side in ("width", "height"))
+        origin = f"{self.path}: {rows[0]['image']}"
+        return Labels(origin, [self._label(row) for row in boxed], (width, height), self.relative)
 
-    def _label(self, where: str, row: Row) -> Label:
-        layout = self.header.layout
+    def _label(self, row: Row) -> Label:
+        where, layout = row["where"], self.header.layout
         name = class_name(where, "class for its box", row.get("class", "object"))
         values = [coordinate(where, role, row[role], self.decimal, self.thousands) for role in layout]
         x, y, u, v = values if len(layout) == 4 else around_outline(values)
@@ -127,9 +108,8 @@ class _Table:
         box = (x, y, x + u, y + v) if "w" in layout else (x, y, u, v)
         difficult, crowd = (flag(where, role, row.get(role)) for role in ("difficult", "crowd"))
         angle = row["angle"].rstrip("°") if self.to_degrees and row["angle"].lower() not in NO_VALUE else "0"
-        return Label(
-            name, box, difficult, crowd, angle=coordinate(where, "angle", angle, {".", ","}) * self.to_degrees
-        )
+        degrees = coordinate(where, "angle", angle, {".", ","}) * self.to_degrees
+        return Label(name, box, difficult, crowd, angle=degrees)
 
 
 def _marks(values: Set[str]) -> tuple[set[str], set[str]]:

@@ -1,19 +1,17 @@
 """CVAT's own XML, "for images" and "for video", of a job, a task or a project."""
 
-import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from detector.data.labels import reading
-from detector.data.labels.formats.listings import Listed, Listing
 from detector.data.labels.pairing import Folder
-from detector.data.labels.reading import class_name, coordinate, flag, head, number, written_path
+from detector.data.labels.reading import class_name, coordinate, flag, number, written_path
 from detector.data.labels.shapes import around_ellipse, around_points, read_points, unboxed
 from detector.data.labels.split_names import split_named
-from detector.data.types import Label, Labels
+from detector.data.types import Entry, Label, Labels
 from detector.errors import DetectorError
 
 FIELDS = {
@@ -24,14 +22,9 @@ FIELDS = {
 }
 
 
-def claims(path: Path) -> object:
-    """Whether an XML file starts as CVAT's do."""
-    return re.search(r"(?s)<annotations[\s>].*<(meta|image|track)[\s>]", head(path))
-
-
-def parse(path: Path, folder: Folder) -> Listing:
+def parse(path: Path, folder: Folder) -> Iterator[Entry]:
     """The images of a file, and the frames that its tracks pass through."""
-    root = reading.read_xml(path, reading.MAX_LIST_BYTES, folder.encoding)
+    root = reading.read_xml(path, folder.encoding, reading.MAX_LIST_BYTES)
     shapes: dict[tuple[str, str], list[Element]] = defaultdict(list)  # by subset and name
     sizes = {}
     for place, image in enumerate(root.findall("image"), 1):
@@ -50,14 +43,9 @@ def parse(path: Path, folder: Folder) -> Listing:
                 shape.set("label", track.get("label", ""))
                 shapes[subset, name].append(shape)
                 sizes[subset, name] = width, height
-    images = []
-    for (
-        subset,
-        name,
-    ), items in shapes.items():  # a project keeps each subset's images in a folder of its name
+    for (subset, name), items in shapes.items():  # a project has a folder of images for each subset
         read = partial(_labels, f"{path}: {name}", items, sizes[subset, name])
-        images.append(Listed(written_path(subset) / written_path(name), read, split_named(subset)))
-    return Listing(images)
+        yield Entry(written_path(subset) / written_path(name), read, split_named(subset))
 
 
 def _still(frame: float) -> str:
@@ -80,13 +68,9 @@ def _first_still(path: Path, folder: Folder, meta: Element, subset: str) -> int:
 
 
 def _labels(origin: str, shapes: Sequence[Element], size: tuple[float, float]) -> Labels:
-    objects, notes = [], []
-    for place, shape in enumerate(shapes, 1):
-        where = f"{origin}: shape {place}"
-        if shape.tag in FIELDS:
-            objects.append(_label(where, shape))
-        else:
-            notes.append(unboxed(where, shape.tag))
+    placed = {f"{origin}: shape {place}": shape for place, shape in enumerate(shapes, 1)}
+    objects = [_label(where, shape) for where, shape in placed.items() if shape.tag in FIELDS]
+    notes = [unboxed(where, shape.tag) for where, shape in placed.items() if shape.tag not in FIELDS]
     return Labels(origin, objects, size, notes=notes)
 
 

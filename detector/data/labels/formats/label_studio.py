@@ -1,54 +1,42 @@
 """Label Studio's JSON and JSON-MIN exports. Its coordinates are percentages of the image's sides."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from detector.data.images import SUFFIXES
-from detector.data.labels.formats.listings import Listed, Listing
-from detector.data.labels.formats.unread import STORAGE_FILE
+from detector.data.labels.formats.recognition import STORAGE_FILE
 from detector.data.labels.pairing import UPLOAD, Folder
-from detector.data.labels.reading import Record, coordinate, head, number, read_json, records, written_path
+from detector.data.labels.reading import Record, coordinate, number, read_json, records, written_path
 from detector.data.labels.shapes import around_ellipse, around_points, around_rotated, read_points, unboxed
-from detector.data.types import Box, Label, Labels
+from detector.data.types import Box, Entry, Label, Labels, grouped
 from detector.errors import DetectorError
 from detector.text import clean
 
 GEOMETRY = ("x", "y", "width", "height", "radiusX", "radiusY", "rotation", "points")
 SHAPES = {"height", "radiusX", "points"}  # a region with an area has one of these
-SIGNS = r'"(original_width|annotation_id|was_cancelled|from_name|rectanglelabels|total_annotations)"\s*:'
 
 
-def claims(path: Path) -> object:
-    """Whether a JSON file starts as an export does. Other tools' COCO files have some of its keys."""
-    start = head(path)
-    return re.search(SIGNS, start) and not re.search(r'"(file_name|category_id|categories)"\s*:', start)
-
-
-def parse(path: Path, folder: Folder) -> Listing:
+def parse(path: Path, folder: Folder) -> Iterator[Entry]:
     """The images that someone has annotated."""
     annotations = list(_annotations(path, read_json(path, folder.encoding)))
     targets = {str(r.get("to_name")) for *_, regions in annotations for r in regions if r.keys() & SHAPES}
-    versions: dict[PurePosixPath, list[tuple[Record, list[Record]]]] = defaultdict(list)
-    for where, data, annotation, regions in annotations:
-        for target, name in _images(where, data, targets).items():
-            versions[name].append((annotation, [r for r in regions if target in (None, r.get("to_name"))]))
-    images, notes = [], []
+    versions = grouped(
+        (name, (annotation, [region for region in regions if target in (None, region.get("to_name"))]))
+        for where, data, annotation, regions in annotations
+        for target, name in _images(where, data, targets).items()
+    )
     for name, found in versions.items():
-        _, regions = max(reversed(found), key=lambda version: _rank(version[0]))
-        images.append(Listed(name, partial(_labels, f"{path}: {name.name}", regions)))
+        where, (_, regions) = f"{path}: {name.name}", max(reversed(found), key=lambda pair: _rank(pair[0]))
         if found[1:]:
-            notes.append(
-                f"{path}: {name.name} has {len(found)} annotations; read the ground truth, else the latest"
-            )
-    return Listing(images, notes)
+            choice = "read the ground truth, else the latest"
+            folder.notes.append(f"{where} has {len(found)} annotations; {choice}")
+        yield Entry(name, partial(_labels, where, regions))
 
 
 def _annotations(path: Path, content: object) -> Iterator[tuple[str, Record, Record, list[Record]]]:
     """Each annotation's place, task data, record and regions. Predictions, drafts and skips are left out."""
-    tasks = records(str(path), {"tasks": content if isinstance(content, list) else [content]}, "tasks")
+    tasks = records(path, {"tasks": content if isinstance(content, list) else [content]}, "tasks")
     for place, task in enumerate(tasks, 1):
         where = f"{path}: task {task.get('id', place)}"
         if isinstance(task.get("task"), dict) and "result" in task:
@@ -70,7 +58,7 @@ def _rank(annotation: Record) -> tuple[bool, str]:
     return bool(annotation.get("ground_truth")), str(time)
 
 
-def _images(where: str, data: Record, targets: Set[str]) -> dict[str | None, PurePosixPath]:
+def _images(where: str, data: Record, targets: Set[str]) -> dict[str | None, Path]:
     """A task's image under None. Of several, each that regions are drawn on, under their `to_name`."""
     names = {key: written_path(value) for key, value in data.items() if isinstance(value, str)}
     # The project chooses the keys, so an image is known by its suffix.
@@ -95,9 +83,7 @@ def _labels(origin: str, regions: Sequence[Record]) -> Labels:
     named: dict[str, bool] = {}
     for place, region in enumerate(regions, 1):
         where = f"{origin}: region {place}"
-        classes = [
-            value for key, value in region.items() if key.endswith("labels") and isinstance(value, list)
-        ]
+        classes = [v for key, v in region.items() if key.endswith("labels") and isinstance(v, list)]
         names = [name for group in classes for value in group if (name := clean(str(value)))]
         if not region.keys() & SHAPES:
             notes += [unboxed(where, region.get("type", "point or brush"))] if names else []
@@ -122,9 +108,8 @@ def _shares(where: str, region: Record, aspect: float) -> Box:
     sides = ("radiusX", "radiusY") if "radiusX" in region else ("width", "height")
     x, y, u, v = (coordinate(where, key, region.get(key)) / 100 for key in ("x", "y", *sides))
     x, u, angle = x * aspect, u * aspect, coordinate(where, "rotation", region.get("rotation") or 0)
-    box = (
-        around_ellipse(x, y, u, v, angle)
-        if "radiusX" in region
-        else around_rotated((x, y, x + u, y + v), angle, (x, y))
-    )
+    if "radiusX" in region:
+        box = around_ellipse(x, y, u, v, angle)
+    else:
+        box = around_rotated((x, y, x + u, y + v), angle, (x, y))
     return box[0] / aspect, box[1], box[2] / aspect, box[3]

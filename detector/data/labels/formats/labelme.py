@@ -1,11 +1,9 @@
 """LabelMe: one JSON file for each image. AnyLabeling writes the same."""
 
 import math
-import re
 from pathlib import Path
 
-from detector.data.labels.formats.per_image import PerImage
-from detector.data.labels.reading import Encoding, Record, class_name, flag, head, number, read_json, records
+from detector.data.labels.reading import Encoding, class_name, flag, number, read_json, records
 from detector.data.labels.shapes import Point, around_ellipse, around_points, read_points, unboxed
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
@@ -15,22 +13,13 @@ NO_AREAS = ("point", "points", "line", "linestrip")
 NO_OBJECTS = ("__ignore__", "_background_")  # LabelMe's own names
 
 
-def claims(path: Path) -> object:
-    """Whether a JSON file starts as LabelMe's do."""
-    return re.search(r'"shapes"\s*:\s*\[|"imageData"\s*:', head(path))
-
-
-def _load(path: Path, encoding: Encoding) -> Record:
-    content = read_json(path, encoding)
+def parse(path: Path, encoding: Encoding) -> Labels:
+    """The objects in one file."""
+    content, notes = read_json(path, encoding), []
     if not isinstance(content, dict) or "shapes" not in content:
         raise DetectorError(f"{path}: not a LabelMe file, as it has no list of shapes")
-    return content
-
-
-def _labels(path: Path, encoding: Encoding) -> Labels:
-    content, notes = _load(path, encoding), []
     objects: dict[tuple[str, bool, str], list[Point]] = {}
-    for place, shape in enumerate(records(str(path), content, "shapes"), 1):
+    for place, shape in enumerate(records(path, content, "shapes"), 1):
         where, kind = f"{path}: shape {place}", fold(str(shape.get("shape_type") or "polygon"))
         name = class_name(where, "label", shape.get("label"))
         if kind in NO_AREAS or name in NO_OBJECTS:
@@ -48,7 +37,4 @@ def _labels(path: Path, encoding: Encoding) -> Labels:
         objects.setdefault((name, hard, identity), []).extend(points)
     labels = [Label(name, around_points(points), hard) for (name, hard, _), points in objects.items()]
     size = number(content.get("imageWidth")), number(content.get("imageHeight"))
-    return Labels(str(path), labels, size, notes=notes)
-
-
-LABELME = PerImage(".json", claims, lambda *file: str(_load(*file).get("imagePath") or ""), _labels)
+    return Labels(str(path), labels, size, notes=notes, image_name=str(content.get("imagePath") or ""))

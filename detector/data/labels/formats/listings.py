@@ -1,83 +1,51 @@
 """Formats in which one file lists many images: a file for each split, or one for all."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from detector.data.labels.pairing import Folder
-from detector.data.labels.split_names import split_mentioned, split_of_folder
-from detector.data.types import Entry, Labels, Source
+from detector.data.labels.split_names import splits_of_files
+from detector.data.types import Entry, Fault, grouped
 from detector.errors import DetectorError
 
-
-class Listed(NamedTuple):
-    """An image as a file names it."""
-
-    name: PurePosixPath
-    read: Callable[[], Labels]
-    split: str | None = None  # if the file gives it
+Parser = Callable[[Path, Folder], Iterable[Entry]]  # gives one file's entries, with their paths as written
 
 
-class Listing(NamedTuple):
-    """The content of one file."""
-
-    images: Sequence[Listed]
-    notes: Sequence[str] = ()
-    category_ids: Mapping[str, int] | None = None  # COCO's
-
-
-def read_listings(parse: Callable[[Path, Folder], Listing], folder: Folder, paths: Sequence[Path]) -> Source:
+def read_listings(parse: Parser, folder: Folder, paths: Sequence[Path]) -> Iterable[Entry]:
     """Find each file's images. A split is given in the file, by its name or folder, or by the image's."""
-    source = Source()
-    splits: dict[str | None, dict[Path, Entry]] = defaultdict(dict)
-    for path, own_split in split_names(paths, folder.root).items():
+    entries: dict[tuple[str | None, Path], Entry] = {}
+    for path, split in splits_of_files(paths, folder.root).items():
         try:
-            listing = parse(path, folder)
+            found = list(_locate(parse(path, folder), folder, path, split))
         except DetectorError as error:
-            splits[own_split][path] = Entry.broken(path, error)
-            continue
-        source.notes += listing.notes
-        groups = defaultdict(list)
-        for image in listing.images:
-            groups[image.split or own_split].append(image)
-        for split, images in groups.items():
-            found = folder.find([image.name for image in images], path.parent, split)
-            for image, matches in zip(images, found, strict=True):
-                if len(matches) == 1:
-                    entry = Entry(matches[0], image.read, listing.category_ids)
-                else:
-                    reason = f"could be {' or '.join(map(str, matches))}" if matches else "no such image"
-                    entry = Entry.broken(path.parent / image.name, f"{reason}, listed in {path.name}")
-                # COCO has a file for each split, so there an image's folder says nothing.
-                by_folder = folder.split_of(matches[0]) if matches and listing.category_ids is None else None
-                entries = splits[split or by_folder]
-                entries[entry.path] = _agreed(entries[entry.path], entry) if entry.path in entries else entry
-    for split, entries in splits.items():
-        source.add(split, list(entries.values()))
-    return source
+            found = [Entry.broken(path, error, split)]
+        for entry in found:
+            first = entries.setdefault((entry.split, entry.path), entry)
+            if first is not entry and (conflict := _conflict(first, entry)):
+                entries[entry.split, entry.path] = Entry.broken(entry.path, conflict, entry.split)
+    return entries.values()
 
 
-def split_names(paths: Sequence[Path], root: Path) -> dict[Path, str | None]:
-    """A file's folder gives its split, unless the files in that folder are named for several."""
-    mentioned = defaultdict(set)
-    for path in paths:
-        if split := split_mentioned(path.stem):
-            mentioned[path.parent].add(split)
-    names = {}
-    for path in paths:
-        by_folder, by_name = split_of_folder(path.parent, root), split_mentioned(path.stem)
-        names[path] = by_name or by_folder if len(mentioned[path.parent]) > 1 else by_folder or by_name
-    return names
+def _locate(listed: Iterable[Entry], folder: Folder, path: Path, default: str | None) -> Iterator[Entry]:
+    for split, entries in grouped((entry.split or default, entry) for entry in listed).items():
+        found = folder.find([entry.path for entry in entries], path.parent, split)
+        for entry, images in zip(entries, found, strict=True):
+            # COCO has a file for each split, so there an image's folder says nothing.
+            by_folder = folder.splits[images[0].parent] if images and entry.category_ids is None else None
+            if len(images) == 1:
+                yield entry._replace(path=images[0], split=split or by_folder)
+            else:
+                reason = f"could be {' or '.join(map(str, images))}" if images else "no such image"
+                missing = path.parent / entry.path
+                yield Entry.broken(missing, f"{reason}, listed in {path.name}", split or by_folder)
 
 
-def _agreed(first: Entry, second: Entry) -> Entry:
-    """One entry for an image that a split lists in two places."""
+def _conflict(first: Entry, second: Entry) -> Fault | None:
+    """What is wrong, if anything, with an image that a split lists in two places."""
     try:
         a, b = first.read(), second.read()
     except DetectorError as error:
-        return Entry.broken(first.path, error)
+        return error
     if {label[:4] for label in a.objects} == {label[:4] for label in b.objects}:
-        return first
-    reason = f"has different boxes in ({a.origin}) and ({b.origin}); keep one, or give its file as DATA"
-    return Entry.broken(first.path, reason)
+        return None
+    return f"has different boxes in ({a.origin}) and ({b.origin}); keep one, or give its file as DATA"

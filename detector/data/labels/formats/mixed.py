@@ -2,13 +2,12 @@
 
 import filecmp
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from detector.data.images import read_image, thumbnail
 from detector.data.labels.pairing import UPLOAD, key, place
-from detector.data.types import Entry, Source
+from detector.data.types import Entry, Source, grouped
 from detector.errors import DetectorError
 from detector.text import counted
 
@@ -18,33 +17,27 @@ RESAVED = 4  # the grey levels by which saving an image anew may move a pixel of
 def fill_in(source: Source, other: Source, images: Sequence[Path]) -> bool:
     """Give `source` the labels that it lacks for `images` from `other`, and tell whether there were any."""
     known, inside = {place(entry.path): entry for entry in source.entries()}, set(map(place, images))
-    namesakes = defaultdict(list)
-    for spot, entry in known.items():
-        if entry.labelled and spot.is_file():
-            namesakes[_original_name(spot)].append(spot)
+    labelled = [spot for spot, entry in known.items() if entry.labelled]
+    namesakes = grouped((_original_name(spot), spot) for spot in labelled if spot.is_file())
     added: dict[Path, Entry] = {}
     for entry in other.entries():
         if not entry.labelled or (spot := place(entry.path)) not in inside or not spot.is_file():
             continue
         if spot in known:
             if not known[spot].labelled:
-                added[spot] = Entry(known[spot].path, entry.read, entry.category_ids)
-        elif not any(_is_copy(spot, image) for image in namesakes.get(_original_name(spot), [])):
+                added[spot] = entry._replace(path=known[spot].path)
+        elif not any(_is_copy(spot, image) for image in namesakes[_original_name(spot)]):
             added[spot] = entry
     if not added:
         return False
-    unlabelled = not any(entry.labelled for entry in known.values())
     known |= added
-    placed = {place(entry.path) for entries in source.splits.values() for entry in entries}
-    for entries in (*source.splits.values(), source.unsplit):
-        entries[:] = [known[place(entry.path)] if not entry.labelled else entry for entry in entries]
-    for split, entries in other.splits.items():
-        spots = (place(entry.path) for entry in entries)
-        source.add(split, [known[spot] for spot in spots if spot in known and spot not in placed])
-    source.add(None, list(added.values()))
+    # An image keeps the split that `source` gives it, or else takes that of `other`.
+    unsplit = known.keys() - {place(entry.path) for entry in source.found if entry.split}
+    source.found = [e if e.labelled else known[place(e.path)]._replace(split=e.split) for e in source.found]
+    source.found += [known[p]._replace(split=e.split) for e in other.found if (p := place(e.path)) in unsplit]
     note = f"read {other.format} labels for {counted(len(added), 'image')} with none in {source.format}"
     source.notes = [note, *source.notes, *other.notes]
-    if unlabelled:
+    if not labelled:
         source.format = other.format
     return True
 

@@ -1,15 +1,14 @@
 """The rows of a YOLO label file. Nothing in a long row says whether it is a polygon, or a box and more."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from detector.data.labels.formats.unread import why_unread
-from detector.data.labels.reading import MAX_LABEL_BYTES, Encoding, head, number, read_lines
+from detector.data.labels.formats.recognition import why_unread
+from detector.data.labels.reading import Encoding, number, read_lines
 from detector.data.labels.shapes import around_outline
 from detector.data.types import Label, Labels
 from detector.errors import DetectorError
@@ -24,11 +23,6 @@ NO_POLYGON = (
 )
 
 
-def has_rows(path: Path) -> bool:
-    """Whether a text file has a line such as a label's."""
-    return bool(re.search(r"(?m)^\W*?\d+(\.\d*)?([ \t]+-?[\d.,][-\d.,eE]*){4}", head(path)[:512]))
-
-
 def read_labels(
     path: Path, encoding: Encoding, names: Mapping[int, str] | None, polygons: Callable[[], bool] | None
 ) -> Labels:
@@ -37,19 +31,15 @@ def read_labels(
     for line, (category, *values) in _rows(path, encoding).items():
         where = f"{path}: line {line}"
         if len(values) == 5 and polygons and not 0 <= values[4] <= 1 and not math.isnan(values[4]):
-            raise DetectorError(
-                f"{where} ends in {values[4]:g}, which is no score; write a rotated box as its four corners, "
-                "and remove a track's id"
-            )
+            advice = "write a rotated box as its four corners, and remove a track's id"
+            raise DetectorError(f"{where} ends in {values[4]:g}, which is no score; {advice}")
         if len(values) == 5 or not polygons:
             values = values[:4]
         if len(values) < 4 or math.isnan(category + sum(values)):
             fault = f"line {line} needs the numbers 'class x y width height', or a polygon"
             raise DetectorError(f"{path}: {why_unread(path) or fault}")
         if not (category in names if names is not None else category >= 0 and category.is_integer()):
-            raise DetectorError(
-                f"{where} has class {category:g}, which is not among the {len(names or ())} names"
-            )
+            raise DetectorError(f"{where} has class {category:g}, not one of the {len(names or ())} names")
         if (largest := max(map(abs, values))) > MAX_SHARE:
             raise DetectorError(
                 f"{where} has {largest:g}, which looks like pixels; YOLO needs shares from 0 to 1"
@@ -75,7 +65,7 @@ def hold_polygons(paths: Sequence[Path], encoding: Encoding) -> bool:
 
 
 def _rows(path: Path, encoding: Encoding) -> dict[int, list[float]]:
-    lines = enumerate(read_lines(path, MAX_LABEL_BYTES, encoding), 1)
+    lines = enumerate(read_lines(path, encoding), 1)
     return {i: [number(word) for word in line.split()] for i, line in lines if line and line[0] != "#"}
 
 
@@ -102,7 +92,5 @@ def _is_box_and_more(values: Sequence[float]) -> bool:
     if abs(others - corners[1]).min() > 2 * abs(others - others[0]).max() or not row[4:].any():
         return True
     sides = ((np.roll(corners, -1) - corners).conj()[:, None] * (corners - corners[:, None])).imag
-    straddles = (
-        sides * np.roll(sides, -1, axis=1) < -1e-18
-    )  # whether edge j has an end on each side of edge i
+    straddles = sides * np.roll(sides, -1, axis=1) < -1e-18  # edge j has an end on each side of edge i
     return bool((straddles & straddles.T).any())
