@@ -50,9 +50,8 @@ def read_training_data(
     name = splits.training if split is None else splits.resolve(split)
     if name is None:
         given = sorted(splits.given)
-        raise DetectorError(
-            f"{root}: has only {' and '.join(given)} and no train split; to train, pass --split {given[-1]}"
-        )
+        fault = f"{root}: has only {' and '.join(given)} and no train split"
+        raise DetectorError(f"{fault}; to train, pass --split {given[-1]}")
     val = "holdout" if "holdout" in splits.given else "val"
     held_out = splits.unseen(val, name) if val in splits.given else []
     notes = [*splits.notes, *splits.alike.values()]
@@ -79,12 +78,10 @@ def open_splits(root: str | Path, encoding: Encoding = "utf-8") -> tuple[Source,
 def _read(entries: Sequence[Entry], name: str, notes: Sequence[str]) -> Dataset:
     reading = read_samples(entries, f"reading {name}")
     if errors := list(dict.fromkeys(reading.errors)):  # a broken class list fails each of its images
-        more = len(errors) - MAX_REPORTED
-        heading = (
-            f"cannot read {len(reading.errors)} of the {counted(len(entries), 'image')} of split '{name}':"
-        )
-        ending = [f"and {more} more, which `rcnn inspect` lists"] if more > 0 else []
-        raise DetectorError("\n  ".join([heading, *errors[:MAX_REPORTED], *ending]))
+        share = f"{len(reading.errors)} of the {counted(len(entries), 'image')}"
+        more = f"and {len(errors) - MAX_REPORTED} more, which `rcnn inspect` lists"
+        shown = [*errors[:MAX_REPORTED], more] if errors[MAX_REPORTED:] else errors
+        raise DetectorError("\n  ".join([f"cannot read {share} of split '{name}':", *shown]))
     counts = [f"skipped {counted(len(reading.skipped), 'empty box')} in '{name}'"] if reading.skipped else []
     notes = [*counts, *reading.notes, *notes, *reading.skipped]
     dataset, ids = Dataset(reading.samples, notes, name), _category_ids(entries)

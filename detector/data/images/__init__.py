@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 _WANTED = ".jpg .jpeg .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .avif"
 # Pillow's format by suffix. No other decoder is tried, whatever a file holds: some start other programs.
-FORMATS = {
-    suffix: name for suffix, name in Image.registered_extensions().items() if suffix in _WANTED.split()
-}
+FORMATS = {end: name for end, name in Image.registered_extensions().items() if end in _WANTED.split()}
 SUFFIXES = tuple(FORMATS)
 DEEP_FORMATS = ("PNG", "TIFF", "PPM")
 MAX_PIXELS = 160_000_000
 THUMBNAIL_SIDE = 16
+# The EXIF orientations for which the stored pixels are transposed, and then mirrored along each axis.
+TRANSPOSED, MIRRORED_X, MIRRORED_Y = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 # Ends each image that we draw on. Every decoder passes over it (to AVIF it is a box of free space), and
 # unlike a metadata field it does not survive an edit, which makes the file the user's own.
 DRAWING_MARK = b"\0\0\0\x14freercnn drawing"
@@ -113,9 +113,7 @@ def drawing_bytes(image: Image.Image, suffix: str) -> bytes:
     content = BytesIO()
     name = FORMATS[suffix.lower()]
     image.save(content, name, **({"compress_level": 3} if name == "PNG" else {"quality": 95}))
-    content.seek(0, os.SEEK_END)
-    content.write(DRAWING_MARK)
-    return content.getvalue()
+    return content.getvalue() + DRAWING_MARK
 
 
 def is_drawing(path: Path) -> bool:
@@ -169,9 +167,8 @@ def _deep_colours(image: ImageFile.ImageFile, path: Path) -> NDArray[Any] | None
 
 
 def _upright(values: NDArray[Any], orientation: int) -> NDArray[Any]:
-    if orientation in (5, 6, 7, 8):
-        values = values.swapaxes(0, 1)
-    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    values = values.swapaxes(0, 1) if orientation in TRANSPOSED else values
+    return values[:: -1 if orientation in MIRRORED_Y else 1, :: -1 if orientation in MIRRORED_X else 1]
 
 
 def _from_pil(image: Image.Image) -> Pixels:

@@ -1,8 +1,6 @@
 """The pages of a TIFF file, and those of its pixels that Pillow refuses or cuts to 8 bits."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +21,13 @@ def is_tiff(path: str | Path) -> bool:
 def tiff_pages(path: str | Path) -> list[int]:
     """The indices of the pages. Masks, thumbnails and the levels of a pyramid are not pages."""
     with _opened(path) as file:
-        sizes = {
-            index: (page.imagewidth, page.imagelength)
-            for index, page in enumerate(file.pages)
-            if not (page.is_reduced or page.is_mask)
-        }
+        full = {i: page for i, page in enumerate(file.pages) if not (page.is_reduced or page.is_mask)}
+    sizes = {index: (page.imagewidth, page.imagelength) for index, page in full.items()}
     width, height = max(sizes.values(), default=(1, 1))
     # Many writers do not flag their reduced copies, which keep the shape to within a pixel.
-    copies = {
-        (w, h) for w, h in sizes.values() if w <= width / 2 + 1 < width and abs(h - w * height / width) < 2
-    }
-    return [index for index, size in sizes.items() if size not in copies] or [0]
+    half = width / 2 + 1
+    copies = {i for i, (w, h) in sizes.items() if w <= half < width and abs(h - w * height / width) < 2}
+    return sorted(sizes.keys() - copies) or [0]
 
 
 def read_deep_page(path: str | Path, index: int, max_pixels: int) -> tuple[NDArray[Any], int] | None:
@@ -58,11 +52,9 @@ def read_deep_page(path: str | Path, index: int, max_pixels: int) -> tuple[NDArr
         return values, int(page.tags.valueof(ORIENTATION_TAG, 1))
 
 
-@contextmanager
-def _opened(path: str | Path) -> Iterator[Any]:
+def _opened(path: str | Path) -> Any:
     import tifffile
 
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it logs each odd tag
     # Without these flags, a microscope's file is read by its maker's rules and may lead to other files.
-    with tifffile.TiffFile(path, is_ome=False, is_lsm=False, is_scanimage=False) as file:
-        yield file
+    return tifffile.TiffFile(path, is_ome=False, is_lsm=False, is_scanimage=False)

@@ -15,16 +15,13 @@ def walk(root: Path) -> list[Path]:
 def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # a link that leads back
         return
-    with os.scandir(folder) as listing:
-        items = sorted(listing, key=lambda item: item.name)
-    for item in items:
+    for item in sorted(os.scandir(folder), key=lambda item: item.name):
         if item.name.startswith(".") or item.name in ("__MACOSX", "@eaDir", "lost+found"):
             continue
-        if not item.is_dir():
-            if item.is_file() or item.is_symlink():  # a dead link is a missing file, to be reported
-                yield folder / item.name
-        else:
+        if item.is_dir():
             yield from _walk(folder / item.name, above | {real})
+        elif item.is_file() or item.is_symlink():  # a dead link is a missing file, to be reported
+            yield folder / item.name
 
 
 def with_suffix(files: Iterable[Path], *suffixes: str) -> list[Path]:

@@ -4,8 +4,7 @@ One file seldom shows what was done to it, so the files that are read together s
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +12,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.data.images import MIRRORED_X, MIRRORED_Y, TRANSPOSED
 from detector.data.labels.shapes import around_rotated
-from detector.data.types import Labels
-from detector.text import some
+from detector.data.types import Labels, grouped
 
 Boxes = NDArray[np.float64]
 Size = tuple[float, float]  # width, height
 
-QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap the sides
 CHANCE = 1e-4  # below which it is no accident that boxes keep to one corner
+ROTATED = "labelled before the image's EXIF rotation, so the boxes were rotated too"
+UNDECIDED = (
+    "the image has an EXIF orientation, and the labels do not say whether their tool applied it. They are "
+    "read on the upright image: look at `rcnn inspect --preview DIR`, and if the boxes miss, remove the "
+    "images' orientation tag"
+)
 
 
 class Opened(NamedTuple):
@@ -43,77 +47,45 @@ class Opened(NamedTuple):
         return self.labels.relative or bool((self.boxes <= np.array(size * 2) * 1.01 + 1).all())
 
 
-class Placer:
-    """Places the boxes of `opened` images. `doubtful` gathers those whose files do not settle it."""
-
-    def __init__(self, opened: Sequence[Opened]) -> None:
-        self.doubtful: list[Path] = []
-        self._remarks: dict[str, list[str]] = defaultdict(list)
-        self._verdicts = {_on_stored_pixels(one) for one in opened} - {None}
-        self._peers: dict[tuple[Size | None, Size], list[Opened]] = defaultdict(list)
-        for one in opened:
-            self._peers[one.declared, one.size].append(one)
-        self._stale = cache(lambda sizes, frame: _only_size_is_stale(self._peers[sizes], sizes[0], frame))
-
-    def place(self, one: Opened) -> tuple[Boxes, float]:
-        """The boxes in the upright image's pixels, with ordered corners, and the factor for areas."""
-        boxes = np.sort(one.boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
-        if not len(boxes):
-            return boxes, 1
-        for i, label in enumerate(one.labels.objects):
-            if abs(label.angle) > 0:
-                boxes[i] = around_rotated(label.box, label.angle)
-        stored = self._is_on_stored_pixels(one)
-        frame = one.size[::-1] if stored and one.orientation in QUARTER_TURNS else one.size
-        scale = frame if one.labels.relative else self._scale(one, frame)
+def place_boxes(opened: Sequence[Opened]) -> Iterator[tuple[Boxes, float, list[str]]]:
+    """Each image's boxes in its upright pixels, the factor for their areas, and what was done or doubted."""
+    verdicts = {_on_stored_pixels(one) for one in opened} - {None}
+    consensus = verdicts.pop() if len(verdicts) == 1 else None
+    peers = grouped(((one.declared, one.size), one) for one in opened)
+    stale = cache(lambda size, declared, frame: _only_size_is_stale(peers[declared, size], declared, frame))
+    for one in opened:
+        corners = [around_rotated(o.box, o.angle) if abs(o.angle) > 0 else o.box for o in one.labels.objects]
+        boxes = np.sort(np.array(corners, np.float64).reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+        stored, remarks = None, []
+        if corners and one.orientation in range(2, 9):
+            stored = consensus if (own := _on_stored_pixels(one)) is None else own
+            remarks += [UNDECIDED] if stored is None else [ROTATED] if stored else []
+        frame = one.size[::-1] if stored and one.orientation in TRANSPOSED else one.size
+        scale: Size = frame if one.labels.relative else (1, 1)
+        declared = one.declared if corners and not one.labels.relative else None
+        if declared and abs(np.subtract(declared, frame)).max() > 1:
+            scale, remark = _rescale(declared, frame, stale(one.size, declared, frame))
+            remarks.append(remark)
         boxes *= scale * 2
-        return _upright(boxes, one.orientation, one.size) if stored else boxes, math.prod(scale)
+        yield _upright(boxes, one.orientation, one.size) if stored else boxes, math.prod(scale), remarks
 
-    def notes(self) -> list[str]:
-        """One for each thing that was done or doubted, however many images it concerns."""
-        return [f"{some(origins, 1)}: {remark}" for remark, origins in self._remarks.items()]
 
-    def _remark(self, one: Opened, text: str) -> None:
-        self._remarks[text].append(one.labels.origin)
-        self.doubtful.append(one.path)
-
-    def _is_on_stored_pixels(self, one: Opened) -> bool:
-        if one.orientation not in range(2, 9):
-            return False
-        stored = _on_stored_pixels(one)
-        if stored is None and len(self._verdicts) == 1:
-            (stored,) = self._verdicts
-        if stored:
-            self._remark(one, "labelled before the image's EXIF rotation, so the boxes were rotated too")
-        elif stored is None:
-            self._remark(
-                one,
-                "the image has an EXIF orientation, and the labels do not say whether their tool applied it. "
-                "They are read on the upright image: look at `rcnn inspect --preview DIR`, and if the boxes "
-                "miss, remove the images' orientation tag",
-            )
-        return bool(stored)
-
-    def _scale(self, one: Opened, frame: tuple[int, int]) -> Size:
-        declared = one.declared
-        if declared is None or max(abs(declared[0] - frame[0]), abs(declared[1] - frame[1])) <= 1:
-            return 1, 1
-        sizes = f"declares {declared[0]:g}×{declared[1]:g}, but the image is {frame[0]}×{frame[1]}"
-        if self._stale((declared, one.size), frame):
-            self._remark(one, f"{sizes}; the boxes suit the image and not that size, so they stay as written")
-        elif _same_shape(declared, frame):
-            self._remark(one, f"{sizes}, so it was resized since labelling, and its boxes were scaled too")
-            return frame[0] / declared[0], frame[1] / declared[1]
-        else:
-            risk = "and miss if the image was cropped, rotated or resized to another shape since labelling"
-            self._remark(one, f"{sizes}; the boxes are taken as written, {risk}")
-        return 1, 1
+def _rescale(declared: Size, frame: Size, is_stale: bool) -> tuple[Size, str]:
+    """The factors for boxes whose file declares another size than the image has, and the reason."""
+    sizes = f"declares {declared[0]:g}×{declared[1]:g}, but the image is {frame[0]}×{frame[1]}"
+    if is_stale:
+        return (1, 1), f"{sizes}; the boxes suit the image and not that size, so they stay as written"
+    if _same_shape(declared, frame):
+        scale = frame[0] / declared[0], frame[1] / declared[1]
+        return scale, f"{sizes}, so it was resized since labelling, and its boxes were scaled too"
+    risk = "and miss if the image was cropped, rotated or resized to another shape since labelling"
+    return (1, 1), f"{sizes}; the boxes are taken as written, {risk}"
 
 
 def _on_stored_pixels(one: Opened) -> bool | None:
-    """Whether the labelling tool ignored a quarter turn, if the declared size or the boxes tell."""
+    """Whether the labelling tool ignored a 90° rotation, if the declared size or the boxes tell."""
     stored = one.size[::-1]
-    if one.orientation not in QUARTER_TURNS or _same_shape(one.size, stored):
+    if one.orientation not in TRANSPOSED or _same_shape(one.size, stored):
         return None
     if one.declared and one.fits(one.declared):
         for verdict, size in ((True, stored), (False, one.size)):
@@ -137,10 +109,10 @@ def _same_shape(a: Size, b: Size) -> bool:
 
 def _upright(boxes: Boxes, orientation: int, size: Size) -> Boxes:
     """Carry boxes from the stored pixels to the upright image of this size."""
-    if orientation in QUARTER_TURNS:
+    if orientation in TRANSPOSED:
         boxes = boxes[:, [1, 0, 3, 2]]
-    if orientation in (2, 3, 6, 7):
+    if orientation in MIRRORED_X:
         boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
-    if orientation in (3, 4, 7, 8):
+    if orientation in MIRRORED_Y:
         boxes[:, [1, 3]] = size[1] - boxes[:, [3, 1]]
     return boxes

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -10,14 +9,13 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 from detector.data.images import read_size
-from detector.data.labels.placing import Opened, Placer
-from detector.data.types import Entry, Label, Sample
+from detector.data.labels.placing import Boxes, Opened, place_boxes
+from detector.data.types import Dataset, Entry, Sample, grouped
 from detector.errors import DetectorError
-from detector.text import counted
+from detector.text import counted, some
 
 Result = TypeVar("Result")
 
@@ -53,17 +51,15 @@ def read_samples(entries: Sequence[Entry], title: str) -> Reading:
     outcomes = list(each_entry(_open, entries, title))
     reading = Reading(errors=[one for one in outcomes if isinstance(one, str)])
     opened = [one for one in outcomes if isinstance(one, Opened)]
-    placer = Placer(opened)
-    for one in opened:
-        _add(reading, one, *placer.place(one))
-    spellings = defaultdict(list)
-    for name in sorted({name for sample in reading.samples for name in sample.names}):
-        spellings[name.casefold()].append(repr(name))
-    twins = [
-        f"{' and '.join(names)} are read as different classes" for names in spellings.values() if names[1:]
-    ]
-    reading.notes[:0] = placer.notes() + twins
-    reading.doubtful = placer.doubtful
+    remarked = []
+    for one, (boxes, area_scale, remarks) in zip(opened, place_boxes(opened), strict=True):
+        _add(reading, one, boxes, area_scale)
+        remarked += [(remark, one.labels.origin) for remark in remarks]
+        reading.doubtful += [one.path] if remarks else []
+    notes = [f"{some(origins, 1)}: {remark}" for remark, origins in grouped(remarked).items()]
+    spellings = grouped((name.casefold(), repr(name)) for name in Dataset(reading.samples).classes).values()
+    notes += [f"{' and '.join(names)} are read as different classes" for names in spellings if names[1:]]
+    reading.notes[:0] = notes
     return reading
 
 
@@ -83,7 +79,7 @@ def _open(entry: Entry) -> Opened | str:
     return Opened(entry.path, labels, boxes, size, orientation)
 
 
-def _add(reading: Reading, one: Opened, boxes: NDArray[np.float64], area_scale: float) -> None:
+def _add(reading: Reading, one: Opened, boxes: Boxes, area_scale: float) -> None:
     """Keep each box that has an area in the image, once."""
     origin = one.labels.origin
     clipped = boxes.clip(0, one.size * 2).astype(np.float32)
@@ -94,25 +90,15 @@ def _add(reading: Reading, one: Opened, boxes: NDArray[np.float64], area_scale: 
             repeats += firsts.setdefault((label.name, *(round(v, 2) for v in (x1, y1, x2, y2))), i) != i
         else:
             corners = ", ".join(f"{value:g}" for value in boxes[i])
-            reading.skipped.append(
-                f"{origin}: skipped the {label.name} box ({corners}), which has no area in the image"
-            )
+            box = f"the {label.name} box ({corners})"
+            reading.skipped.append(f"{origin}: skipped {box}, which has no area in the image")
     usable = list(firsts.values())
-    kept: list[Label] = [one.labels.objects[i] for i in usable]
-    reading.samples.append(
-        Sample(
-            one.path,
-            one.size[::-1],
-            clipped[usable],
-            tuple(label.name for label in kept),
-            np.array([label.difficult or label.crowd for label in kept], bool),
-            np.array([label.crowd for label in kept], bool),
-            np.array(
-                [min(label.area * area_scale, 1e9) if label.area > 0 else math.nan for label in kept],
-                np.float32,
-            ),
-        )
-    )
+    kept = [one.labels.objects[i] for i in usable]
+    names, crowd = tuple(label.name for label in kept), np.array([label.crowd for label in kept], bool)
+    ignored = crowd | np.array([label.difficult for label in kept], bool)
+    areas = np.array([label.area if label.area > 0 else math.nan for label in kept]) * area_scale
+    areas = areas.clip(max=1e9).astype(np.float32)
+    reading.samples.append(Sample(one.path, one.size[::-1], clipped[usable], names, ignored, crowd, areas))
     reading.clipped += int((abs(boxes - clipped)[usable] > 0.5).any(axis=1).sum())
     reading.notes += one.labels.notes
     if repeats:

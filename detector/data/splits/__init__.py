@@ -23,20 +23,15 @@ class Splits:
         placed = {entry.path for name in STANDARD for entry in given.get(name, [])}
         rest = [entry for entry in self.everything if entry.path not in placed]
         self._automatic = not placed
-        self.divided: Sequence[Entry] = ()  # the images that a split was made of
+        self.divided: Sequence[Entry] = ()  # the images of an automatic split
         self.alike: dict[str, str] = {}  # a warning for an automatic split that is not really held out
         if not placed:
             self._divide(rest, "val", "no split is given")
-        elif self.training:
-            if rest:
-                given["unlisted"] = rest
-                self.notes.append(f"the split 'unlisted' has {counted(len(rest), 'image')} in no other")
         elif rest:
-            given["train"] = rest
-            self.notes.append(
-                f"no train split is given, so it is the {counted(len(rest), 'image')} in no other"
-            )
-        elif "val" in given and divide_val:
+            lead = "the split 'unlisted' has" if self.training else "no train split is given, so it is the"
+            self.notes.append(f"{lead} {counted(len(rest), 'image')} in no other")
+            given["unlisted" if self.training else "train"] = rest
+        elif not self.training and "val" in given and divide_val:
             self._divide(given["val"], "holdout", "there is a val split but no train split")
 
     @property
@@ -45,17 +40,12 @@ class Splits:
         return next((name for name in ("train", "trainval") if name in self.given), None)
 
     def resolve(self, name: str) -> str:
-        """The split that a user means by `name`."""
-        if name in self.given or name == ALL:
-            return name
-        standard = split_named(name)
-        if standard in self.given:
-            return str(standard)
-        if standard == "test" and self._automatic and "val" in self.given:
-            return "val"
-        raise DetectorError(
-            f"there is no split {name!r}; the splits are {', '.join([*sorted(self.given), ALL])}"
-        )
+        """The split that a user means by `name`. An automatic `val` stands for `test` too."""
+        standard = "val" if self._automatic and split_named(name) == "test" else split_named(name)
+        names = [*sorted(self.given), ALL]
+        if found := next((one for one in (name, standard) if one in names), None):
+            return found
+        raise DetectorError(f"there is no split {name!r}; the splits are {', '.join(names)}")
 
     def entries(self, name: str) -> list[Entry]:
         """The images of a split."""
@@ -85,16 +75,16 @@ class Splits:
         return [f"'{name}' is not held out: a model that is trained on {share} scores too well on it"]
 
     def _divide(self, entries: Sequence[Entry], held_out: str, reason: str) -> None:
-        made, self.divided = split_automatically(entries), entries
-        self.given["train"] = [entry for i, entry in enumerate(entries) if i not in made.held]
-        if made.held:
-            self.given[held_out] = [entries[i] for i in sorted(made.held)]
-        together = f"; {made.grouped} near-duplicates stay with their like" if made.grouped else ""
+        split, self.divided = split_automatically(entries), entries
+        self.given["train"] = [entry for i, entry in enumerate(entries) if i not in split.held]
+        if split.held:
+            self.given[held_out] = [entries[i] for i in sorted(split.held)]
+        together = f"; {split.duplicates} near-duplicates stay together" if split.duplicates else ""
         self.notes.append(
             f"{reason}, so a repeatable split was made from the images' names: "
-            f"{len(entries) - len(made.held)} in 'train' and {len(made.held)} in '{held_out}'{together}"
+            f"{len(entries) - len(split.held)} in 'train' and {len(split.held)} in '{held_out}'{together}"
         )
-        if made.torn:
+        if split.leaks:
             self.alike[held_out] = (
                 f"'{held_out}' is not held out: the images are near-duplicates, as one video's frames are, "
                 "so a model scores too well on it; label images of other scenes"

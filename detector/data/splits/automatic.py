@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,8 +13,8 @@ from PIL import Image
 from detector.data.images import read_image
 from detector.data.labels.pairing import key
 from detector.data.labels.samples import each_entry
-from detector.data.splits.near_duplicates import Vector, layout, look, near_duplicate_groups
-from detector.data.types import Entry, Labels
+from detector.data.splits.near_duplicates import Vector, edge_features, layout_features, near_duplicate_groups
+from detector.data.types import Entry, Labels, grouped
 from detector.errors import DetectorError
 
 HELD_OUT_SHARE = 0.2
@@ -25,27 +25,26 @@ class AutomaticSplit(NamedTuple):
     """The places of the held-out entries."""
 
     held: set[int]
-    grouped: int  # how many images went with others that look like them
-    torn: bool  # whether near-duplicates had to be parted
+    duplicates: int  # how many images were kept with their near-duplicates
+    leaks: bool  # whether near-duplicates had to go to both sides
 
 
 def split_automatically(
     entries: Sequence[Entry], share: float = HELD_OUT_SHARE, at_least: int = 1
 ) -> AutomaticSplit:
     """Hold out about `share`, by name. Near-duplicates stay together, and most of each class in training."""
-    looks, layouts, classes = zip(*each_entry(_describe, entries, "splitting"), strict=True)
+    edges, layouts, classes = zip(*each_entry(_describe, entries, "splitting"), strict=True)
     paths = [entry.path for entry in entries]
-    groups = near_duplicate_groups(paths, np.stack(looks))
+    groups = near_duplicate_groups(paths, np.stack(edges))
     largest = groups == np.bincount(groups).argmax()
     if largest.mean() > ONE_SCENE:  # there, only images whose objects have hardly moved are alike
-        groups[largest] = (
-            len(paths) + near_duplicate_groups(paths, np.stack(looks), np.stack(layouts))[largest]
-        )
-    grouped = int((np.bincount(groups)[groups] > 1).sum())
-    if torn := len(entries) > 1 and len(set(groups)) == 1:
-        groups, grouped = np.arange(len(paths)), 0
+        unmoved = near_duplicate_groups(paths, np.stack(edges), np.stack(layouts))
+        groups[largest] = len(paths) + unmoved[largest]
+    duplicates = int((np.bincount(groups)[groups] > 1).sum())
+    if leaks := len(entries) > 1 and len(set(groups)) == 1:
+        groups, duplicates = np.arange(len(paths)), 0
     held = _choose([key(path) for path in paths], groups, classes, share, at_least)
-    return AutomaticSplit(held, grouped, torn and bool(held))
+    return AutomaticSplit(held, duplicates, leaks and bool(held))
 
 
 def _describe(entry: Entry) -> tuple[Vector, Vector, set[str]]:
@@ -54,7 +53,7 @@ def _describe(entry: Entry) -> tuple[Vector, Vector, set[str]]:
     except DetectorError:  # reported when its split is read
         labels, image = Labels("", ()), Image.new("L", (1, 1))
     names = {label.name for label in labels.objects if not (label.difficult or label.crowd)}
-    return look(image), layout(labels, image.size), names
+    return edge_features(image), layout_features(labels, image.size), names
 
 
 def _choose(
@@ -66,9 +65,7 @@ def _choose(
     for i, (name, original) in enumerate(zip(names, originals, strict=True)):
         if name != original:
             groups[groups == groups[i]] = groups[first.setdefault(original, i)]
-    members = defaultdict(list)
-    for i in sorted(range(len(names)), key=originals.__getitem__):
-        members[groups[i]].append(i)
+    members = grouped((groups[i], i) for i in sorted(range(len(names)), key=originals.__getitem__))
     totals = Counter(name for present in classes for name in present)
     held: set[int] = set()
     taken: Counter[str] = Counter()

@@ -19,13 +19,13 @@ ROWS = 256  # compared with all the others at once
 Vector = NDArray[np.float32]
 
 
-def look(image: Image.Image) -> Vector:
+def edge_features(image: Image.Image) -> Vector:
     """The edges in a thumbnail. They ignore noise and exposure, and lighting that images share."""
     grey = thumbnail(image)
     return _unit(np.concatenate([np.diff(grey, axis=axis).ravel() for axis in (0, 1)]))
 
 
-def layout(labels: Labels, size: tuple[int, int]) -> Vector:
+def layout_features(labels: Labels, size: tuple[int, int]) -> Vector:
     """Where an image's objects are, as a blur around each."""
     boxes = np.array([label.box for label in labels.objects]).reshape(-1, 2, 2)
     boxes = (boxes if labels.relative else boxes / size).clip(0, 1)
@@ -35,8 +35,8 @@ def layout(labels: Labels, size: tuple[int, int]) -> Vector:
     return _unit(np.append(density - density.mean(), not len(boxes)))
 
 
-def near_duplicate_groups(paths: Sequence[Path], *traits: Vector) -> NDArray[np.int64]:
-    """A group number for each image. Two are linked if they are alike in every trait, each `[N, D]`."""
+def near_duplicate_groups(paths: Sequence[Path], *features: Vector) -> NDArray[np.int64]:
+    """A group number for each image. Two are linked if they are alike in all `features`, each `[N, D]`."""
     groups = np.arange(len(paths))
 
     def link(members: NDArray[np.int64]) -> None:
@@ -44,14 +44,12 @@ def near_duplicate_groups(paths: Sequence[Path], *traits: Vector) -> NDArray[np.
             groups[np.isin(groups, found)] = found.min()
 
     for start in range(0, len(paths), ROWS):
-        alike = np.all([trait[start : start + ROWS] @ trait[start:].T > ALIKE for trait in traits], axis=0)
+        alike = np.all([one[start : start + ROWS] @ one[start:].T > ALIKE for one in features], axis=0)
         for row in alike[alike.sum(1) > 1]:
             link(start + np.flatnonzero(row))
     order = np.array(sorted(range(len(paths)), key=lambda i: _counting_order(paths[i])))
-    steps = np.all(
-        [(trait[order[1:]] * trait[order[:-1]]).sum(1) > ALIKE_IN_SEQUENCE for trait in traits], axis=0
-    )
-    for i in np.flatnonzero(steps):
+    steps = [(one[order[1:]] * one[order[:-1]]).sum(1) > ALIKE_IN_SEQUENCE for one in features]
+    for i in np.flatnonzero(np.all(steps, axis=0)):
         link(order[i : i + 2])
     return groups
 

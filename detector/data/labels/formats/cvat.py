@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 from detector.data.labels import reading
 from detector.data.labels.pairing import Folder
 from detector.data.labels.reading import class_name, coordinate, flag, number, written_path
-from detector.data.labels.shapes import around_ellipse, around_points, read_points, unboxed
+from detector.data.labels.shapes import around_ellipse, around_outline, read_outline, unboxed
 from detector.data.labels.split_names import split_named
 from detector.data.types import Entry, Label, Labels
 from detector.errors import DetectorError
@@ -79,7 +79,7 @@ def _label(where: str, shape: Element) -> Label:
     hard = flag(where, "difficult", shape.findtext("attribute[@name='difficult']"))
     if shape.tag == "polygon":
         pairs = [pair.split(",") for pair in shape.get("points", "").split(";") if pair.strip()]
-        return Label(name, around_points(read_points(where, pairs)), hard)
+        return Label(name, around_outline(read_outline(where, pairs)), hard)
     x, y, u, v = (coordinate(where, field, shape.get(field)) for field in FIELDS[shape.tag])
     angle = coordinate(where, "rotation", shape.get("rotation") or 0)
     if shape.tag == "box":

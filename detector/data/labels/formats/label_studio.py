@@ -8,7 +8,7 @@ from detector.data.images import SUFFIXES
 from detector.data.labels.formats.recognition import STORAGE_FILE
 from detector.data.labels.pairing import UPLOAD, Folder
 from detector.data.labels.reading import Record, coordinate, number, read_json, records, written_path
-from detector.data.labels.shapes import around_ellipse, around_points, around_rotated, read_points, unboxed
+from detector.data.labels.shapes import around_ellipse, around_outline, around_rotated, read_outline, unboxed
 from detector.data.types import Box, Entry, Label, Labels, grouped
 from detector.errors import DetectorError
 from detector.text import clean
@@ -104,7 +104,7 @@ def _labels(origin: str, regions: Sequence[Record]) -> Labels:
 def _shares(where: str, region: Record, aspect: float) -> Box:
     """Shapes rotate in pixels, so x is measured in the image's heights meanwhile."""
     if "points" in region:
-        return around_points([(x / 100, y / 100) for x, y in read_points(where, region["points"])])
+        return around_outline([value / 100 for value in read_outline(where, region["points"])])
     sides = ("radiusX", "radiusY") if "radiusX" in region else ("width", "height")
     x, y, u, v = (coordinate(where, key, region.get(key)) / 100 for key in ("x", "y", *sides))
     x, u, angle = x * aspect, u * aspect, coordinate(where, "rotation", region.get("rotation") or 0)
