@@ -141,6 +141,24 @@ def test_a_folders_long_rows_are_judged_together(root, kind):
             np.testing.assert_allclose(lefts, 80 * np.array(rows)[:, 1::2].min(1), rtol=1e-5)
 
 
+@pytest.mark.parametrize("count", [2, 20])
+def test_masks_in_several_parts_are_polygons_though_their_outlines_cross(root, count):
+    rows = []
+    for points in range(5, 5 + count):
+        ring = 0.05 * np.exp(2j * np.pi * np.arange(points) / points)
+        outline = np.concatenate([ring + 0.55 + 0.5j, ring + 0.4 - points / 200 + 0.5j])
+        rows.append(" ".join(map(str, [0, *outline.view(float)])))
+    (root / "train/labels/a.b.txt").write_text("\n".join(rows))
+    np.testing.assert_allclose(read_split(root, "train").samples[0].boxes[:, 2], [48] * count, rtol=1e-5)
+
+
+def test_poses_of_two_lengths_are_no_polygons(root):
+    face = "0 .5 .4 .5 .4 .4 .3 .6 .3 .52 .42 .42 .5 .58 .5"
+    (root / "train/labels/a.b.txt").write_text(f"{face}\n{face} .5 .55\n" * 3)
+    with pytest.raises(DetectorError, match="keypoints"):
+        read_split(root, "train")
+
+
 @pytest.mark.parametrize("names", ["cat\n\ndog", "cat,,dog"])
 def test_an_empty_class_name_is_refused(tmp_path, names):
     add(tmp_path, "a.png", "a.txt")

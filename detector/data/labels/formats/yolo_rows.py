@@ -1,6 +1,7 @@
 """The rows of a YOLO label file. Nothing in a long row says whether it is a polygon, or a box and more."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -61,7 +62,10 @@ def hold_polygons(paths: Sequence[Path], encoding: Encoding) -> bool:
     for path in paths[:: len(paths) // SAMPLED + 1]:
         with suppress(DetectorError):  # reported when its image is read
             rows += [row[1:] for row in _rows(path, encoding).values() if len(row) > 6][:SAMPLED]
-    return sum(map(_is_box_and_more, rows)) <= BY_CHANCE * len(rows)
+    # The outline of a mask in several parts crosses itself too, but only poses keep to one length.
+    lengths = Counter(map(len, rows))
+    common = {size for size, n in lengths.items() if n >= max(BY_CHANCE * len(rows), min(len(lengths), 2))}
+    return sum(_is_box_and_more(row, len(row) in common) for row in rows) <= BY_CHANCE * len(rows)
 
 
 def _rows(path: Path, encoding: Encoding) -> dict[int, list[float]]:
@@ -74,7 +78,7 @@ def _could_be_polygon(values: Sequence[float]) -> bool:
     return len(values) % 2 == 0 and all(-1 < value < 2 for value in values)
 
 
-def _is_box_and_more(values: Sequence[float]) -> bool:
+def _is_box_and_more(values: Sequence[float], common_length: bool) -> bool:
     """Whether a row ends in a unit vector, or in points within its box that make a senseless outline."""
     if not _could_be_polygon(values) or (len(values) == 6 and abs(math.hypot(*values[4:]) - 1) < 0.01):
         return True
@@ -93,4 +97,4 @@ def _is_box_and_more(values: Sequence[float]) -> bool:
         return True
     sides = ((np.roll(corners, -1) - corners).conj()[:, None] * (corners - corners[:, None])).imag
     straddles = sides * np.roll(sides, -1, axis=1) < -1e-18  # edge j has an end on each side of edge i
-    return bool((straddles & straddles.T).any())
+    return common_length and bool((straddles & straddles.T).any())
