@@ -104,3 +104,32 @@ def test_which_runs_download_one(squares):
     assert not any(
         make_recipe(dataset, {key: value})[0].probe for key, value in (("probe", ""), ("from_scratch", True))
     )
+
+
+def test_a_run_that_is_stopped_in_its_closing_steps_ends_with_the_same_probe(
+    rcnn, squares, tmp_path, monkeypatch
+):
+    samples = [sample for part in squares for sample in part.samples]
+    rows = [
+        ",".join(map(str, [sample.path.name, name, *box]))
+        for sample in samples
+        for name, box in zip(sample.names, BOXES, strict=True)
+    ]
+    (data := samples[0].path.with_name("labels.csv")).write_text(
+        "\n".join(["filename,class,xmin,ymin,xmax,ymax", *rows])
+    )
+    options = "--split all --from-scratch --trunk test_resnet --probe test_resnet --min-size 88 --steps 12 --device cpu"
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    for step in ("training.probing._fit_classifier", "evaluate.validator.fit_thresholds"):
+        with monkeypatch.context() as patch:
+            patch.setattr(f"detector.{step}", interrupt)
+            status, _, err = rcnn("train", data, "--out", tmp_path, "--resume", *options.split())
+        assert (status, "step 12 is saved" in err) == (130, True)
+    assert rcnn("train", "--out", tmp_path, "--resume", "--device", "cpu")[0] == 0
+    assert rcnn("train", data, "--out", tmp_path / "whole", *options.split())[0] == 0
+    resumed, whole = load_model(tmp_path), load_model(tmp_path / "whole")
+    assert resumed.config == whole.config and whole.config.probe_zoom and whole.config.thresholds
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
