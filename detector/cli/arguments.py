@@ -103,7 +103,10 @@ def _detect(add: Add) -> None:
     add("model", metavar="MODEL", type=Path, help=MODEL_HELP)
     add("images", metavar="IMAGE", type=Path, nargs="+", help="image files, or folders of them")
     add("--out", metavar="DIR", type=Path, required=True, help="the folder to add the results to")
-    text = "leave out detections that score less (default: the model's threshold for each class)"
+    text = (
+        "leave out detections that score less (default: the model's threshold for each class); "
+        "0.01 or less is for AP, and also keeps every class that claims a box"
+    )
     add("--min-score", metavar="S", type=number(float, 0, 1), help=text)
     add("--coco", metavar="FILE", type=Path, help="a COCO JSON file to take image and category ids from")
     text = (

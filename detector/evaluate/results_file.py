@@ -14,7 +14,7 @@ import torch
 from detector.data import Dataset, open_splits, read_split
 from detector.data.labels.pairing import key
 from detector.data.labels.reading import read_json, written_path
-from detector.data.types import Labels, Source
+from detector.data.types import Entry, Source
 from detector.errors import DetectorError
 from detector.model.config import MIN_SHOWN_SCORE
 from detector.model.rcnn import Detections
@@ -63,16 +63,15 @@ def read_results(path: Path, root: Path, split: str | None = None, encoding: str
         records = msgspec.convert(read_json(path, encoding), list[Record], strict=False)
     except msgspec.ValidationError as error:
         raise DetectorError(f"{path}: not a list of COCO results: {error}") from error
-    source, labels = open_splits(root := root.absolute(), encoding)[0], {}
-    for entry in source.entries():
-        with suppress(DetectorError):  # reported when its split is read
-            labels[entry.path] = entry.read()._replace(objects=())
-    candidates = _candidates({record.image for record in records}, labels)
+    source = open_splits(root := root.absolute(), encoding)[0]
+    entries = {entry.path: entry for entry in source.entries()}
+    ids = {image: _image_ids(entry) for image, entry in entries.items()}
+    candidates = _candidates({record.image for record in records}, ids)
     # Nothing is known of the detector's training images, so no image is taken for one.
     dataset = read_split(root, split or _split_of(path, candidates, source), {"unknown"}, encoding)
     images = _images(path, candidates, dataset)
     records = [record for record in records if record.image in images]
-    names = _class_names(path, records, dataset, [labels[sample.path] for sample in dataset.samples])
+    names = _class_names(path, records, dataset, (entries[sample.path] for sample in dataset.samples))
 
     numbers = {name: label for label, name in enumerate(sorted(set(names)), 1)}
     rows: dict[Path, list[tuple[float, ...]]] = {sample.path: [] for sample in dataset.samples}
@@ -88,18 +87,24 @@ def read_results(path: Path, root: Path, split: str | None = None, encoding: str
     if empty := len(dataset.samples) - len(images):
         notes.append(f"{path} has no detection in {counted(empty, 'image')} of '{dataset.split}'")
     # pycocotools ranks equal scores by the ids of their images.
-    order = {image: [(len(n) * n.isdecimal(), n) for n in labels[image].image_ids] for image in rows}
+    order = {image: [(len(n) * n.isdecimal(), n) for n in ids[image]] for image in rows}
     samples = sorted(dataset.samples, key=lambda sample: order[sample.path])
     least = 0.0 if any(record.drawing for record in records) else MIN_SHOWN_SCORE
     return Results(found, replace(dataset, samples=samples, notes=notes, held_out=None), [*numbers], least)
 
 
-def _candidates(wanted: set[Reference], labels: Mapping[Path, Labels]) -> Candidates:
+def _image_ids(entry: Entry) -> Sequence[str]:
+    with suppress(DetectorError):  # reported when its split is read
+        return () if entry.category_ids is None else entry.read().image_ids
+    return ()
+
+
+def _candidates(wanted: set[Reference], ids: Mapping[Path, Sequence[str]]) -> Candidates:
     """An `image_id` is the labels' own id if they have ids of its kind, and otherwise the image's name."""
-    named, by_id, by_number = name_index(labels), defaultdict(list), defaultdict(list)
-    for image, each in labels.items():
+    named, by_id, by_number = name_index(ids), defaultdict(list), defaultdict(list)
+    for image, texts in ids.items():
         by_number[key(image).lstrip("0")].append(image)
-        for text in each.image_ids:  # each split's file may number its images anew
+        for text in texts:  # each split's file may number its images anew
             by_id[text].append(image)
     own_ids = by_id and any(
         text in by_id or text.isdecimal() for field, text in wanted if field == "image_id"
@@ -151,11 +156,11 @@ def _only(path: Path, candidates: Candidates, way_out: str = "") -> dict[Referen
 
 
 def _class_names(
-    path: Path, records: Sequence[Record], dataset: Dataset, labels: Iterable[Labels]
+    path: Path, records: Sequence[Record], dataset: Dataset, entries: Iterable[Entry]
 ) -> list[str]:
     """Each record's class: by its name, or by the one numbering of the classes that fits every id."""
     used = {str(record.category_id) for record in records}
-    lists = {tuple(each.class_list.items()) for each in labels if each.class_list}
+    lists = {tuple(listed.items()) for entry in entries if (listed := entry.read().class_list)}
     if dataset.category_ids:
         numberings = [{str(number): name for name, number in dataset.category_ids.items()}]
     elif len(used) == len(dataset.classes) == 1 and all(len(pairs) == 1 for pairs in lists):

@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch.distributed as dist
-
 from detector.data import Dataset, Sample
 from detector.data.fingerprints import fingerprints, unseen
 from detector.evaluate import evaluate
@@ -30,8 +28,6 @@ class Validator:
     def detections(self, model: RCNN, dataset: Dataset) -> dict[Path, Detections]:
         """The model's detections by image."""
         rank, world = place()
-        for buffer in model.buffers() if world > 1 else ():
-            dist.broadcast(buffer, 0)  # each process has batch norm statistics of its own
         digest = hashlib.sha256()
         for name, weight in model.state_dict().items():
             if model.config.probe_zoom or not name.startswith("probe."):

@@ -67,9 +67,9 @@ def _vote_weights(scores: Tensor, least: float) -> Tensor:
 def _voted(kept: Tensor, columns: Tensor, boxes: Tensor, weights: Tensor, least_iou: float) -> Tensor:
     """For each kept box, the weighted mean of those of its class that are near it (arXiv 1505.01749)."""
     of_class = columns[:, :, None].expand(-1, -1, boxes.shape[1])
-    rivals = boxes.transpose(1, 2).gather(1, of_class[..., None].expand(-1, -1, -1, 4))
-    near = box_iou(kept[:, :, None], rivals)[:, :, 0] >= least_iou
+    neighbours = boxes.transpose(1, 2).gather(1, of_class[..., None].expand(-1, -1, -1, 4))
+    near = box_iou(kept[:, :, None], neighbours)[:, :, 0] >= least_iou
     votes = near * weights.transpose(1, 2).gather(1, of_class)
     # Not a matrix product, which autocast and TF32 would round coarsely.
-    sums = torch.stack([(votes * side).sum(dim=2) for side in rivals.unbind(dim=3)], dim=2)
+    sums = torch.stack([(votes * side).sum(dim=2) for side in neighbours.unbind(dim=3)], dim=2)
     return sums / votes.sum(dim=2, keepdim=True).clamp(min=1e-30)

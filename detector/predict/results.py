@@ -1,32 +1,28 @@
 """The work of `rcnn detect`: each image with its boxes drawn, the detections as JSON, and their counts."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock
 from PIL import Image
 from tqdm import tqdm
 
-from detector.atomic import remove_partial_files, write_atomically
-from detector.data.images import SUFFIXES, drawing_bytes, pages, read_pixels
+from detector.atomic import write_atomically
+from detector.data.images import drawing_bytes, pages, read_pixels
 from detector.data.images.intensity import to_8_bits
 from detector.data.labels.formats.coco import CocoFile
 from detector.errors import DetectorError
-from detector.migrations.results import mark_drawings
 from detector.model.rcnn import RCNN, Detections
 from detector.predict.counting import chosen, reported
 from detector.predict.draw import draw_detections
-from detector.predict.folder import INDEX_NAME, LOCK_NAME, ResultsFolder
+from detector.predict.folder import LOCK_NAME, ResultsFolder
 from detector.predict.inference import Scale, examine
 from detector.predict.lists import Result
 from detector.predict.result_ids import give_ids
 from detector.proposals import search_ahead
-from detector.text import fold
 
 
 @dataclass
@@ -85,12 +81,8 @@ def write_report(
             Result(str(path), folder.places(path), page, classes=list(config.classes))
             for path, _, page in work
         ]
-        replaced = _name_drawings(results, folder)
-        others = [result for name, result in folder.results.items() if name not in replaced]
-        categories = give_ids(results, others, config, coco)
-        remove_partial_files(out)
-        if not (out / INDEX_NAME).exists():
-            mark_drawings(out)
+        categories = give_ids(results, folder.name_drawings(results), config, coco)
+        folder.tidy()
         if not config.has_rpn:
             search_ahead([path for path, _, page in work if page is None], config.inputs)
         reads = (files.submit(read, path, index) for path, index, _ in work)
@@ -107,43 +99,3 @@ def write_report(
             files.submit(lambda: folder.save() if report.scales else None).result()
     report.listed = len(folder.results)
     return report
-
-
-def output_names(paths: Sequence[Path], used: Iterable[str] = ()) -> list[str]:
-    """Each image's own name, numbered where it repeats. Case is ignored, as some file systems ignore it."""
-    own = [Path(path.name if path.suffix.lower() in SUFFIXES else f"{path.name}.png") for path in paths]
-    used, reserved = set(map(fold, used)), {fold(name.name) for name in own}
-    names = []
-    numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(2))  # each name goes on from its last
-    for path in own:
-        name = path.name
-        if fold(name) in used:
-            numbered = (f"{path.stem}-{number}{path.suffix}" for number in numbers[fold(name)])
-            name = next(name for name in numbered if fold(name) not in used and fold(name) not in reserved)
-        used.add(fold(name))
-        names.append(name)
-    return names
-
-
-def _name_drawings(results: Sequence[Result], folder: ResultsFolder) -> set[str]:
-    """Give an image that the folder knows its earlier drawing and id, and each other a new name.
-
-    Returns the earlier drawings that will be replaced. Raises if any other file is in the way.
-    """
-    # Release 0.1 left a path from wherever it was run, or only the drawing's name.
-    earlier = folder.results.values()
-    known = {(place, old.page): old for old in earlier for place in old.places or [f"as {old.file}"]}
-    replaced: set[str] = set()
-    for result in results:
-        places = [*result.places, f"as {result.file}", f"as {Path(result.file).name}"]
-        old = next((known[place, result.page] for place in places if (place, result.page) in known), None)
-        if old and old.drawing not in replaced:
-            result.drawing, result.image_id = old.drawing, old.image_id
-            replaced.add(old.drawing)
-    new = [result for result in results if not result.drawing]
-    wanted = [Path(f"{Path(r.file).stem}-page{r.page}.png" if r.page else r.file) for r in new]
-    for result, name in zip(new, output_names(wanted, folder.results), strict=True):
-        result.drawing = name
-    for result in results:
-        folder.check_free(result.drawing)
-    return replaced

@@ -27,10 +27,10 @@ DOUBTFUL_SCORE = 0.1
 
 
 def choose_scale(model: RCNN, image: Image.Image) -> float:
-    """The scale at which the model is surest of what it sees."""
+    """The scale at which the model is most confident of what it sees."""
     odds = candidates(model.config, image.size[::-1])
     if len(odds) > 1:
-        odds = {scale: odd * _sureness(View(model, image, scale)) for scale, odd in odds.items()}
+        odds = {scale: odd * _confidence(View(model, image, scale)) for scale, odd in odds.items()}
     # If no part shows anything, it may be a wide field with few objects. That scale comes first.
     return max(odds, key=odds.__getitem__)
 
@@ -51,7 +51,7 @@ def candidates(config: ModelConfig, size: tuple[int, int]) -> dict[float, float]
     return {trained: FAMILIAR_ODDS if familiar else PLAIN_ODDS, **between, by_size: PLAIN_ODDS}
 
 
-def _sureness(view: View) -> float:
+def _confidence(view: View) -> float:
     """How decided the scores are. At a wrong scale a model still finds much, but doubts most of it.
 
     The number of detections says little, as pieces of objects outnumber objects. The area that they cover

@@ -24,13 +24,13 @@ from detector.training.batches import Batch, Batches, sampling_seed
 from detector.training.config import TrainConfig
 from detector.training.loss_log import LOG_NAME, SCORES_NAME, append_row, rewind_logs
 from detector.training.optimizer import Optimizer, rate_factor
-from detector.training.processes import loading, place, stop_requests
+from detector.training.processes import loading, place, share_buffers, stop_requests
 from detector.training.run_folder import Run
 from detector.training.stages import StagedModel, plan_stages
 from detector.training.validation import Best, Plan, Scorer
 
 SPARE = "spare."
-TIMED_STEPS, TIMED_SECONDS = 20, 10  # the run's length is foretold after either
+TIMED_STEPS, TIMED_SECONDS = 20, 10  # the run's length is estimated after either
 
 Step = tuple[int, dict[str, float], Optimizer, bool]
 
@@ -73,6 +73,7 @@ def train(
 
     def score(step: int, candidate: RCNN) -> None:
         check_weights(step)
+        share_buffers(candidate)
         figures = scorer(candidate, scored)
         if chooses:
             best.offer(candidate, step, figures["score"])
@@ -116,6 +117,7 @@ def train(
                 raise KeyboardInterrupt
     staged.leave()
     best.restore(model)
+    share_buffers(model)
     if chooses:
         model.chosen_on |= fingerprints(scored.samples)
         say(f"'{scored.split}' chose the weights of step {best.step}, which scored {best.score:.3f}")

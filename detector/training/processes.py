@@ -46,6 +46,12 @@ def place() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
 
 
+def share_buffers(model: torch.nn.Module) -> None:
+    """Give every process the first one's batch norm statistics. Training keeps only parameters alike."""
+    for buffer in model.buffers() if place()[1] > 1 else ():
+        dist.broadcast(buffer, 0)
+
+
 def shared_map(function: Callable[[Item], Result], items: Sequence[Item], title: str) -> list[Result]:
     """Every item's result, in every process. Each does its share of the work, so none waits for long."""
     rank, world = place()

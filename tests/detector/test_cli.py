@@ -20,7 +20,7 @@ from detector.data.images import read_image, to_tensor
 from detector.demo.scenes import write_scenes
 from detector.evaluate import evaluate
 from detector.model.file import load_model, save_model
-from detector.predict.results import output_names
+from detector.predict.folder import output_names
 from roiops import box_iou
 
 

@@ -118,7 +118,8 @@ def test_a_run_that_is_stopped_in_its_closing_steps_ends_with_the_same_probe(
     (data := samples[0].path.with_name("labels.csv")).write_text(
         "\n".join(["filename,class,xmin,ymin,xmax,ymax", *rows])
     )
-    options = "--split all --from-scratch --trunk test_resnet --probe test_resnet --min-size 88 --steps 12 --device cpu"
+    options = "--split all --from-scratch --trunk test_resnet --probe test_resnet"
+    options += " --min-size 88 --steps 12 --device cpu"
 
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -19,7 +19,7 @@ from PIL import Image
 from detector import detect
 from detector.data import read_split
 from detector.data.images import is_drawing
-from detector.predict import results, tiles
+from detector.predict import folder, tiles
 
 
 @pytest.fixture
@@ -251,6 +251,6 @@ def test_a_ledger_with_a_line_that_was_cut_off_still_serves(run):
 
 def test_namesakes_are_numbered_in_linear_time(monkeypatch):
     folded = []
-    monkeypatch.setattr(results, "fold", lambda name: folded.append(name) or name)
-    assert results.output_names([Path("image.png")] * 500)[-1] == "image-500.png"
+    monkeypatch.setattr(folder, "fold", lambda name: folded.append(name) or name)
+    assert folder.output_names([Path("image.png")] * 500)[-1] == "image-500.png"
     assert len(folded) < 10 * 500

@@ -176,9 +176,13 @@ def fetch(self, number, inner=batches.Batches.__getitem__):
     if number == 5:  # only the second process is told to stop
         signal.raise_signal(signal.SIGTERM)
     return inner(self, number)
+def leave(self, inner=train.StagedModel.leave):
+    inner(self)
+    self.model.trunk.body.bn1.running_mean += int(rank)  # as each one's last batch moves it
+train.StagedModel.leave = leave
 def keep(model, *rest):
     train.train(model, *rest)
-    save_file({n: w.detach().contiguous() for n, w in model.named_parameters()}, f"{out}/weights{rank}")
+    save_file({n: w.detach().contiguous() for n, w in model.state_dict().items()}, f"{out}/weights{rank}")
 batches.Batches.__getitem__, command.train, command.plot_logs = fetch, keep, lambda *_: None
 assert main(words) == 130
 os.environ["MASTER_PORT"] = os.environ["SECOND_PORT"]
