@@ -6,10 +6,10 @@ from functools import partial
 import torch
 
 from benchmarks.papers.pipeline import Pipeline, Proposals, milliseconds_of, recall
+from detector import selective_search
 from detector.data import Dataset
 from detector.model.compress import compress
 from detector.model.rcnn import RCNN
-from detector.proposals import selective_search
 
 Row = dict[str, str | float]
 COUNTS = (10, 50, 100, 300, 1000)

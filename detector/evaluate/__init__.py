@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from detector import selective_search
 from detector.data import Dataset
 from detector.errors import DetectorError
 from detector.evaluate.coco import FIGURES, NOT_INSTALLED, coco_figures, coco_installed, detection_limit
@@ -19,7 +20,6 @@ from detector.model.config import MIN_SHOWN_SCORE
 from detector.model.rcnn import RCNN, Detections
 from detector.predict.counting import chosen, concatenated, reported
 from detector.predict.inference import Scale, detect
-from detector.proposals import search_ahead
 
 STEPS = [step / 20 for step in range(1, 20)]  # the thresholds that are always reported
 
@@ -49,7 +49,7 @@ def evaluate(
     if isinstance(model, RCNN):
         config = model.config
         if not config.has_rpn:
-            search_ahead([sample.path for sample in samples], config.inputs)
+            selective_search.search_all([sample.path for sample in samples], config.inputs)
         model, classes = partial(detect, model, scale=scale, min_scores=min_scores), config.classes
         min_scores = min_scores or config.min_scores
         cross_class_nms = cross_class_nms or config.cross_class_nms

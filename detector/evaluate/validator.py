@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from detector import selective_search
 from detector.data import Dataset, Sample
 from detector.data.fingerprints import fingerprints, unseen
 from detector.evaluate import evaluate
@@ -14,7 +15,6 @@ from detector.evaluate.fitting import fit_cross_class_nms, fit_thresholds
 from detector.model.rcnn import RCNN, Detections
 from detector.notes import say
 from detector.predict.inference import detect
-from detector.proposals import search_ahead
 from detector.text import counted
 from detector.training.processes import place, shared_map
 
@@ -35,7 +35,7 @@ class Validator:
         found = self._found.setdefault(digest.digest(), {})
         paths = [sample.path for sample in dataset.samples if sample.path not in found]
         if not model.config.has_rpn:
-            search_ahead(paths[rank::world], model.config.inputs)
+            selective_search.search_all(paths[rank::world], model.config.inputs)
         found.update(zip(paths, shared_map(partial(detect, model), paths, "detecting"), strict=True))
         return found
 

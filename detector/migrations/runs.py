@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from bs4.dammit import EncodingDetector, UnicodeDammit
 
 from detector.data import open_splits
 from detector.data.fingerprints import file_fingerprint, fingerprints
@@ -37,6 +36,8 @@ def plan_as_begun(held_out: Dataset, batches: Batches, processes: int) -> Plan:
 
 def decode_as_begun(content: bytes) -> str:
     """A run that records no encoding read each label file as it declared, as UTF-8, or as Windows-1252."""
+    from bs4.dammit import EncodingDetector, UnicodeDammit
+
     encodings = [EncodingDetector.find_declared_encoding(content) or "utf-8", "utf-8", "cp1252"]
     is_empty = content in (b"", codecs.BOM_UTF8)  # the library would replace characters, and log it
     return "" if is_empty else UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""

@@ -4,11 +4,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from detector import selective_search
 from detector.model.config import MIN_SHOWN_SCORE
 from detector.model.rcnn import RCNN, Detections, FasterRCNN
 from detector.model.transforms import batch_boxes, resize_boxes, size_of
 from detector.predict.counting import chosen, confident_scores, merged, reaching
-from detector.proposals import searched
 from roiops import box_iou
 
 CHUNK = 1000  # further proposals that the head takes at once
@@ -72,7 +72,7 @@ def detect_all(model: RCNN, pixels: Tensor, source: Image.Image) -> Detections:
     if config.has_rpn:
         found, further = search.start()
     else:
-        boxes = resize_boxes(searched(source), source.size[::-1], size_of(pixels)).to(device)
+        boxes = resize_boxes(selective_search.search(source), source.size[::-1], size_of(pixels)).to(device)
         found = search.classify(*batch_boxes([boxes[: config.test_proposals[1]]]))
         further = boxes[config.test_proposals[1] :] if search.is_crowd(found) else boxes[:0]
     for start in range(0, len(further), CHUNK):

@@ -10,6 +10,7 @@ from filelock import FileLock
 from PIL import Image
 from tqdm import tqdm
 
+from detector import selective_search
 from detector.atomic import write_atomically
 from detector.data.images import drawing_bytes, pages, read_pixels
 from detector.data.images.intensity import to_8_bits
@@ -22,7 +23,6 @@ from detector.predict.folder import LOCK_NAME, ResultsFolder
 from detector.predict.inference import Scale, examine
 from detector.predict.lists import Result
 from detector.predict.result_ids import give_ids
-from detector.proposals import search_ahead
 
 
 @dataclass
@@ -84,7 +84,7 @@ def write_report(
         categories = give_ids(results, folder.name_drawings(results), config, coco)
         folder.tidy()
         if not config.has_rpn:
-            search_ahead([path for path, _, page in work if page is None], config.inputs)
+            selective_search.search_all([path for path, _, page in work if page is None], config.inputs)
         reads = (files.submit(read, path, index) for path, index, _ in work)
         ahead = next(reads)
         try:

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from detector import selective_search
 from detector.data import Dataset, Sample
 from detector.data.images import read_image
 from detector.model.config import ModelConfig
 from detector.model.targets import Target
-from detector.proposals import searched
 from detector.training.augment import jitter_colour, pick_window, training_crop
 from detector.training.config import TrainConfig
 from detector.training.sizing import training_scale
@@ -83,7 +83,9 @@ class Batches(torch.utils.data.Dataset[Batch]):
     def _crop(self, number: int) -> tuple[Tensor, Target]:
         model, config = self.model, self.config
         sample, scale, rng = self._draw(number)
-        proposals = None if model.has_rpn else searched(self._read(sample.path), model.train_proposals[1])
+        proposals = None
+        if not model.has_rpn:
+            proposals = selective_search.search(self._read(sample.path))[: model.train_proposals[1]]
         image, target = training_crop(
             sample, model.classes, scale, config.window, rng, proposals, self._read, config.flips
         )

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
+from detector import selective_search
 from detector.data import Dataset
 from detector.data.fingerprints import fingerprints
 from detector.errors import DetectorError
 from detector.model.rcnn import RCNN
 from detector.notes import say
-from detector.proposals import search_ahead
 from detector.text import counted
 from detector.training.batches import Batch, Batches, sampling_seed
 from detector.training.config import TrainConfig
@@ -54,7 +54,8 @@ def train(
     model.config = replace(model.config, thresholds=(), cross_class_nms=None, probe_zoom=0)
     (scored, due, chooses), scorer = validation or (Plan(), lambda *_: {})
     if not model.config.has_rpn:
-        search_ahead([sample.path for sample in dataset.samples[rank::world]], model.config.inputs)
+        paths = [sample.path for sample in dataset.samples[rank::world]]
+        selective_search.search_all(paths, model.config.inputs)
     staged = StagedModel(model, config.method)
     start, state = (run.step, run.state) if run else (0, {})
     if state and staged.spare is not None:

@@ -8,11 +8,11 @@ from PIL import Image
 from benchmarks.papers.__main__ import markdown
 from benchmarks.papers.pipeline import Pipeline, recall
 from benchmarks.papers.tables import measure
+from detector import selective_search
 from detector.data import Dataset, Sample
 from detector.evaluate import evaluate
 from detector.model.config import ModelConfig
 from detector.model.rcnn import build_model
-from detector.proposals import selective_search
 
 TRUTH = np.float32([[8, 8, 40, 40], [50, 20, 82, 52], [0, 0, 9, 9]])
 SEARCHED = torch.tensor([[8.0, 8, 40, 28], [0, 0, 96, 64], [50, 20, 82, 52]])

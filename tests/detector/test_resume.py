@@ -14,10 +14,10 @@ import timm
 import torch
 from safetensors.torch import load_file
 
+from detector import selective_search
 from detector.demo.scenes import write_scenes
 from detector.model.config import PAPER_MODEL
 from detector.model.file import load_model
-from detector.proposals import selective_search
 from detector.training import recipe as recipes
 from detector.training.run_folder import claimed, load_run
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
+from detector import selective_search
 from detector.errors import DetectorError
-from detector.proposals import selective_search
-from detector.proposals.selective_search import cache_folder, search, search_all
+from detector.selective_search import cache_folder, search, search_all
 from roiops import box_iou
 
 OBJECTS = [(30, 40, 130, 120), (200, 90, 300, 210)]

@@ -283,7 +283,7 @@ def test_only_common_libraries_are_imported_on_start():
     ours = {"roiops", "detector", "benchmarks", "tools"}
     common = {"torch", "torchvision", "numpy", "timm", "safetensors", "PIL", "tqdm", "matplotlib"}
     common |= {"yaml", "filelock", "pytest", "pybind11", "msgspec", "tabulate"}
-    optional = ("selective_search", "detrs")  # only Fast R-CNN and the DETRs' own benchmark load these
+    optional = ("detrs",)  # only the DETRs' own benchmark loads it
     imported = set()
     for path in (path for name in ours for path in (ROOT / name).rglob("*.py")):
         for node in ast.parse(path.read_bytes()).body if path.stem not in optional else ():

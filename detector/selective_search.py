@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 import torch
 from numpy.typing import NDArray
 from PIL import Image
@@ -47,6 +46,8 @@ def search_all(paths: Sequence[Path], fitted: Intensity | None = None) -> None:
 
 def cache_folder() -> Path:
     """Where results are kept. It can be deleted at any time."""
+    import platformdirs  # like OpenCV, needed only by Fast R-CNN
+
     return Path(os.environ.get("ROIOPS_CACHE") or platformdirs.user_cache_dir("roiops")) / "selective-search"
 
 
