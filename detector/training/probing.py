@@ -1,6 +1,6 @@
 """Fitting the linear probe once the detector is trained, and keeping it only if the head needs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from detector.training.sizing import box_sides, quantiles
 ZOOMED_BELOW = 180  # objects of a smaller median side are enlarged twofold, towards their size in ImageNet
 PASSES, STEP_SHARE = 2, 0.6  # it is fitted on this many crops of each image, within this share of the run's
 HELD_OUT_CROPS = 300
+CHUNK = 32  # crops
 OBJECTS = 8  # at most, from one crop
 DECAY = 0.01  # of the weights on standardised features
 RARELY_WRONG = 0.02  # the share of held-out objects that a head may misname and still need no probe
@@ -104,8 +105,14 @@ def _objects(
         inputs = describe(*model.batch([image.to(device)], resize=False), rois)
         return Objects(inputs.cpu(), target["labels"][chosen].repeat(1 + copies) - 1)
 
-    objects = Objects(*map(torch.cat, zip(*shared_map(of_crop, range(count), "probing"), strict=True)))
+    # Small results that stay between large maps fragment the heap by gigabytes, so they are joined early.
+    chunks = [range(count)[start : start + CHUNK] for start in range(0, count, CHUNK)]
+    objects = _joined(shared_map(lambda chunk: _joined(map(of_crop, chunk)), chunks, "probing"))
     return objects if len(objects.labels) else None
+
+
+def _joined(parts: Iterable[Objects]) -> Objects:
+    return Objects(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def _head_logits(model: RCNN, batch: Tensor, sizes: Tensor, rois: Tensor) -> Tensor:
