@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from detector.model.config import ModelConfig
 from detector.model.losses import head_loss, iou_loss
-from detector.model.probe import blend, roi_means
+from detector.model.probe import blend, roi_means, shared_out
 from detector.model.selection import PaddedDetections, best_detections, clip_boxes, has_area
 from detector.model.targets import Target, concatenated, roi_examples
 from roiops import decode_boxes, encode_boxes, roi_align, roi_pool
@@ -103,9 +103,7 @@ class Head(nn.Module):
         scores = (torch.stack(passes).mean(dim=0) if config.mean_scores else passes[-1])[:, 1:]
         if config.probe_zoom:  # the head says whether there is an object, and both say of which class
             probed = roi_means(features[:, self.channels :], rois, self.stride)
-            scores = scores.sum(dim=1, keepdim=True) * blend(logits, probed, config.head_weight).softmax(
-                dim=1
-            )
+            scores = shared_out(scores.sum(dim=1, keepdim=True), blend(logits, probed, config.head_weight))
         scores = scores.masked_fill(unused, -math.inf).reshape(images, rows, -1)
         boxes = decode_boxes(deltas, regions, DELTA_WEIGHTS).reshape(images, rows, -1, 4)
         return best_detections(boxes, scores, sizes, config)

@@ -15,6 +15,7 @@ from detector.model.trunk import Trunk
 from roiops import roi_align
 
 COARSEST = 32  # the stride of its last stage
+DOUBT = 0.4  # the power of the likeliest class's probability in its score
 SAMPLES = 5  # points that are averaged along each side of a RoI
 
 
@@ -50,3 +51,13 @@ def roi_means(features: Tensor, rois: Tensor, stride: float) -> Tensor:
 def blend(head_logits: Tensor, probe_logits: Tensor, head_weight: float | Tensor) -> Tensor:
     """Logits `[R, K]` of an object's class, from the head's `[R, K + 1]` and the probe's `[R, K]`."""
     return head_weight * head_logits[:, 1:] + probe_logits
+
+
+def shared_out(objectness: Tensor, logits: Tensor) -> Tensor:
+    """Scores `[R, K]` from the probability `[R, 1]` of an object and the logits `[R, K]` of its class.
+
+    Doubt about the class lowers a score less than doubt about the object. Unfamiliar photos mostly add to
+    the first, and their objects should still be counted.
+    """
+    classes = logits.softmax(dim=1)
+    return objectness * classes * classes.amax(dim=1, keepdim=True) ** (DOUBT - 1)
