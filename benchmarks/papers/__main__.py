@@ -25,12 +25,13 @@ WEAKER_TRUNK = "mobilenetv3_small_100.lamb_in1k"
 
 def _runs(steps: int) -> dict[str, list[str]]:
     """Every head trains on as many crops: Fast R-CNN takes two a step, and half the stages are heads."""
-    return {
+    runs = {
         "joint": ["--steps", str(steps)],
         "weaker": ["--steps", str(steps), "--trunk", WEAKER_TRUNK],
         "alternating": ["--steps", str(2 * steps), "--method", "alternating"],
         "fast": ["--steps", str(steps // 2), "--method", "fast"],
     }
+    return {name: [*words, "--probe", "none"] for name, words in runs.items()}  # the papers have none
 
 
 def _cell(column: str, value: str | float) -> str:

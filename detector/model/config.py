@@ -24,9 +24,9 @@ class ModelConfig:
     category_ids: tuple[int, ...] = ()  # the data set's own id of each class, if it has ids
     has_rpn: bool = True  # false for Fast R-CNN
     trunk: str = "resnet18.tv_in1k"
-    trunk_strides: tuple[int, ...] = (16,)  # of the stages that make the map, as far as the trunk has them
+    trunk_strides: tuple[int, ...] = (16,)  # of the stages that make the map, as far as the backbone has them
     merged_width: int = 128  # the map's channels, if several stages make it
-    fixed_stride: int = 4  # a pretrained trunk is fixed up to the stage with this stride
+    fixed_stride: int = 4  # a pretrained backbone is fixed up to the stage with this stride
     min_size: int = 600
     max_size: int = 1000
     anchor_sizes: tuple[float, ...] = (128.0, 256.0, 512.0)

@@ -1,4 +1,4 @@
-"""Fast R-CNN (arXiv 1504.08083) and Faster R-CNN (arXiv 1506.01497): trunk, proposals, RoI pooling, head."""
+"""Fast R-CNN (arXiv 1504.08083) and Faster R-CNN (arXiv 1506.01497): backbone, RPN, RoI pooling, head."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -79,7 +79,7 @@ class RCNN(nn.Module):
         complete_module(self)
 
     def freeze_as_trained(self) -> None:
-        """Fix what training keeps fixed: a pretrained trunk's batch norm and early layers."""
+        """Fix what training keeps fixed: a pretrained backbone's batch norm and early layers."""
         if self.pretrained:
             self.trunk.freeze(self.config.fixed_stride)
 
@@ -91,7 +91,7 @@ class RCNN(nn.Module):
         return batch_images(images)
 
     def features(self, batch: Tensor, sizes: Tensor, trunk: Trunk | None = None) -> Tensor:
-        """The map of a padded batch, from the model's trunk unless another is given.
+        """The map of a padded batch, from the model's backbone unless another is given.
 
         In eval mode, a fitted probe adds a channel for each class.
         """
@@ -159,7 +159,7 @@ class FastRCNN(RCNN):
 
 
 class FasterRCNN(RCNN):
-    """The detector with a region proposal network on its trunk, called as torchvision's is."""
+    """The detector with a region proposal network on its backbone, called as torchvision's is."""
 
     def __init__(self, config: ModelConfig, pretrained: bool = False) -> None:
         super().__init__(config, pretrained)

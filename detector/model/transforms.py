@@ -1,4 +1,4 @@
-"""Between a caller's images and the batch that the trunk sees."""
+"""Between a caller's images and the batch that the backbone sees."""
 
 from collections.abc import Sequence
 
@@ -42,7 +42,7 @@ def batch_images(images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def normalise(batch: Tensor, sizes: Tensor, mean: Tensor, std: Tensor, stride: int) -> Tensor:
-    """The trunk's input: normalised, channels-last, in whole cells, and 0 outside each image."""
+    """The backbone's input: normalised, channels-last, in whole cells, and 0 outside each image."""
     batch = F.pad(batch, (0, -batch.shape[3] % stride, 0, -batch.shape[2] % stride))
     below = torch.arange(batch.shape[2], device=batch.device) >= sizes[:, :1]
     beside = torch.arange(batch.shape[3], device=batch.device) >= sizes[:, 1:]

@@ -25,7 +25,7 @@ ORDER, AUGMENTATION, SAMPLING = range(3)
 
 STEP_COST = 120_000  # the pixels that a step of the default schedule may train on
 DECODING_COST = 0.01  # of one pixel of the image's file, in those pixels
-DEEP_COST = 1.4  # of a pixel, where the trunk goes on to stride 32
+DEEP_COST = 1.4  # of a pixel, where the backbone goes on to stride 32
 LARGE_IMAGE = 16  # windows that an image must hold for each crop that it gives in a pass
 MAX_CROPS = 8  # of one image in a pass
 HELD_PIXELS = 100e6  # of large images that are kept decoded

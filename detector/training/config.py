@@ -20,7 +20,7 @@ class TrainConfig:
     batch_size: int = 1  # per process
     optimizer: str = "adamw"  # with a cosine decay, or "sgd" with one tenfold drop
     learning_rate: float = 1e-3
-    trunk_rate: float = 0.2  # the trunk's share of the learning rate
+    trunk_rate: float = 0.2  # the backbone's share of the learning rate
     weight_decay: float = 0.05
     warmup: float = 0.05  # share of the steps
     max_gradient_norm: float = 5.0
@@ -44,8 +44,8 @@ class TrainConfig:
 
 
 # Where `rcnn train` departs from the defaults above.
-DEFAULT_TRAINING: dict[str, Any] = {"steps": 2400, "scoring": 0.1}
-# And for a trunk with a fixed stride-32 stage, whose input must not drift far from what it was trained on.
+DEFAULT_TRAINING: dict[str, Any] = {"steps": 2400, "trunk_rate": 0.35, "scoring": 0.05}
+# And for a backbone with a fixed stride-32 stage, whose input must not drift far from what it was trained on.
 DEEP_TRAINING: dict[str, Any] = {"trunk_rate": 0.1, "scale_jitter": 1.4}
 # The published settings, where they differ from the defaults above.
 PAPER_TRAINING: dict[str, Any] = {

@@ -17,7 +17,7 @@ from detector.model.transforms import input_scale
 from detector.training.levels import fit_levels
 
 SMALL_SIDE = 32  # pixels that a small object should span: two cells
-LARGE_SIDE = 384  # and a large one at most: the trunk sees little more than this at once
+LARGE_SIDE = 384  # and a large one at most: the backbone sees little more than this at once
 MIN_SIZES = (256, 1344)
 LARGE_SHARE = 1 / 3  # of an image's short side
 LEAST_SIZE = 192  # in place of the first of those, for large objects that need not be told apart
