@@ -12,6 +12,7 @@ from typing import Any
 from detector.model.inputs import InputConfig
 
 MIN_SHOWN_SCORE = 0.5  # the default cut for detections that are shown to a person
+FEW_CLASSES = 5  # with more, each has too few examples for a box regressor of its own
 POOLERS = ("max", "align")
 DEFAULT_PROBE = "mobilenetv3_large_100.ra_in1k"
 
@@ -95,7 +96,8 @@ class ModelConfig:
     @classmethod
     def default(cls, classes: Sequence[str], **settings: Any) -> "ModelConfig":
         """The network that `rcnn train` starts from before it fits the scale and the anchors to the data."""
-        return cls(_names(classes), **DEFAULT_MODEL | settings)
+        shared = {"class_agnostic_boxes": len(classes) > FEW_CLASSES}
+        return cls(_names(classes), **DEFAULT_MODEL | shared | settings)
 
     @classmethod
     def paper(cls, classes: Sequence[str], **settings: Any) -> "ModelConfig":
@@ -122,7 +124,6 @@ DEFAULT_MODEL: dict[str, Any] = {
     "head_foreground": 0.5,
     "jittered_boxes": 4,
     "iou_loss": True,
-    "class_agnostic_boxes": True,
     "mirror_classifier": True,
     "head_passes": 2,
     "mean_scores": True,

@@ -44,7 +44,7 @@ class TrainConfig:
 
 
 # Where `rcnn train` departs from the defaults above.
-DEFAULT_TRAINING: dict[str, Any] = {"steps": 2400, "trunk_rate": 0.35, "scoring": 0.05}
+DEFAULT_TRAINING: dict[str, Any] = {"steps": 2500, "trunk_rate": 0.35, "scoring": 0.05}
 # And for a backbone with a fixed stride-32 stage, whose input must not drift far from what it was trained on.
 DEEP_TRAINING: dict[str, Any] = {"trunk_rate": 0.1, "scale_jitter": 1.4}
 # The published settings, where they differ from the defaults above.

@@ -7,7 +7,7 @@ from typing import Any
 
 from detector.data import Dataset
 from detector.errors import DetectorError
-from detector.model.config import DEFAULT_MODEL, DEFAULT_PROBE, LARGE_OBJECTS_MODEL, PAPER_MODEL, ModelConfig
+from detector.model.config import DEFAULT_PROBE, LARGE_OBJECTS_MODEL, PAPER_MODEL, ModelConfig
 from detector.training.anchors import fit_anchors
 from detector.training.batches import Batches
 from detector.training.config import DEEP_TRAINING, DEFAULT_TRAINING, PAPER_TRAINING, TrainConfig
@@ -81,12 +81,11 @@ def _default_probe(config: ModelConfig, options: Options, init: ModelConfig | No
 
 def _new_config(dataset: Dataset, options: Options) -> ModelConfig:
     paper, min_size = options.get("preset") == "paper", options.get("min_size")
-    if paper:
-        model: dict[str, Any] = PAPER_MODEL | {"inputs": fit_levels(dataset)}
-    else:
-        model = DEFAULT_MODEL | fit_scale(dataset, min_size)
+    preset = ModelConfig.paper if paper else ModelConfig.default
+    model: dict[str, Any] = {"inputs": fit_levels(dataset)} if paper else fit_scale(dataset, min_size)
+    if not paper:
         model |= LARGE_OBJECTS_MODEL if has_large_objects(dataset) else {}
-        model |= fit_anchors(dataset, ModelConfig(dataset.classes, **model))
+        model |= fit_anchors(dataset, preset(dataset.classes, **model))
     if paper and min_size:
         model |= {"min_size": min_size, "max_size": min_size * ModelConfig.max_size // ModelConfig.min_size}
     if options.get("method") == "fast":
@@ -94,7 +93,7 @@ def _new_config(dataset: Dataset, options: Options) -> ModelConfig:
         model |= {"has_rpn": False, "train_proposals": counts, "test_proposals": counts}
         model |= {"head_samples": 64, "head_iou": (0.1, 0.5)} if paper else {}
     model |= {name: options[name] for name in MODEL_OPTIONS if name in options}
-    return ModelConfig(dataset.classes, **model)
+    return preset(dataset.classes, **model)
 
 
 def _schedule(dataset: Dataset, model: ModelConfig, options: Options, processes: int) -> TrainConfig:

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from detector import selective_search
 from detector.demo.scenes import write_scenes
-from detector.model.config import PAPER_MODEL
+from detector.model.config import DEFAULT_MODEL, PAPER_MODEL
 from detector.model.file import load_model
 from detector.training import recipe as recipes
 from detector.training.run_folder import claimed, load_run
@@ -74,8 +74,9 @@ def assert_same_run(a, b):
 )
 def test_a_resumed_run_ends_as_an_unbroken_one(rcnn, data, tmp_path, stops, options, monkeypatch):
     narrow = {"rpn_width": 8, "head_width": 8}
-    monkeypatch.setattr(recipes, "PAPER_MODEL", PAPER_MODEL | narrow)
-    monkeypatch.setattr(recipes, "DEFAULT_MODEL", recipes.DEFAULT_MODEL | narrow)
+    for module in ("model.config", "training.recipe"):
+        monkeypatch.setattr(f"detector.{module}.PAPER_MODEL", PAPER_MODEL | narrow)
+    monkeypatch.setattr("detector.model.config.DEFAULT_MODEL", DEFAULT_MODEL | narrow)
     monkeypatch.setitem(recipes.DEFAULT_TRAINING, "averaging", 0.9)
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert rcnn("train", data, "--out", whole, *QUICK, *options)[0] == 0

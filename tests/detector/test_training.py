@@ -130,9 +130,9 @@ def test_the_default_schedule_shortens_where_steps_cost_more():
         return make_recipe(Dataset([sample_of(boxes, size)]), options)[1].steps
 
     small, large = [[0, 0, 40, 40]], [[0, 0, 640, 480]]
-    assert steps(small, (480, 640)) == 2400
+    assert steps(small, (480, 640)) == 2500
     assert steps([[0, 0, 250, 250]], (3000, 4000)) < 1600
-    assert steps(small * 3 + large, (480, 640)) < 2400
+    assert steps(small * 3 + large, (480, 640)) < 2500
     assert steps(small * 3 + large, (480, 640), steps=5000) == 5000
 
 
