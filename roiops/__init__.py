@@ -31,6 +31,8 @@ from roiops._ops.pooling.roi_align import RoIAlign, roi_align
 from roiops._ops.pooling.roi_align_rotated import RoIAlignRotated, roi_align_rotated
 from roiops._ops.pooling.roi_pool import RoIPool, roi_pool
 
+__version__ = "0.2.0"  # the build reads this line without importing the package, so it must stay a literal
+
 # Type checkers need the names spelled out.
 __all__ = [
     "AnchorGenerator", "DeformConv2d", "MultiScaleRoIAlign", "PSRoIAlign", "PSRoIPool", "RoIAlign",

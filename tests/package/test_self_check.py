@@ -14,7 +14,7 @@ def test_it_reports_the_build_and_passes(capsys):
 def test_a_mismatch_fails_it(monkeypatch, capsys):
     real = roiops.box_iou
     # The test above has the real sizes, on which the reference is slow.
-    monkeypatch.setattr("roiops.__main__.samples", lambda **sizes: samples())
+    monkeypatch.setattr("roiops._self_check.samples", lambda **sizes: samples())
     monkeypatch.setattr(roiops, "box_iou", lambda *boxes: real(*boxes) + 0.01)
     assert main() == 1
     assert {line.split()[1] for line in capsys.readouterr().out.splitlines() if "FAILED" in line} == {
