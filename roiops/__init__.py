@@ -1,9 +1,15 @@
 """Fast, exact RoI pooling, anchor and NMS ops for PyTorch. See docs/ops.md for their conventions."""
 
+# ruff: noqa: E402
+
 from pkgutil import extend_path
 
 # In a checkout this folder hides the installed package, which is the one that holds the compiled core.
 __path__ = extend_path(__path__, __name__)
+
+from roiops import _launcher
+
+_launcher.take_over()  # under `python -m roiops run` it does not return
 
 from roiops import _onnx, _pickles  # noqa: F401 (`_onnx` registers the ONNX forms)
 from roiops._adapters import patch, patch_mmcv, patch_torchvision

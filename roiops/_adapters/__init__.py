@@ -1,8 +1,8 @@
 """Puts our ops under other libraries.
 
 Each adapter is a module whose `TABLE` lists its replacements. `replacement` has the kinds of row, `known`
-checks that the user's code is the code that a row reproduces, `imports` waits for the library, and `handles`
-decides how long a patch lasts.
+checks that the user's code is the code that a row reproduces, `imports` waits for the library, `handles`
+decides how long a patch lasts, and `counting` and `reasons` supply its report.
 """
 
 from importlib import import_module

@@ -1,13 +1,16 @@
 """How long a patch lasts."""
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 
+from roiops._adapters import counting
 from roiops._adapters.imports import when_imported
 from roiops._adapters.replacement import Replacement
+from roiops._startup.roiops_report import Report
 
 _LOCK = threading.RLock()
 
@@ -19,6 +22,7 @@ class Adapter:
         self.library, self._table = library, f"{__package__}.{table}"
         self.owner: object = None
         self.blocks: list[tuple[Patch, int]] = []  # each with its thread
+        self.rows: Sequence[Replacement] = ()  # the table, once the library has been imported
         self._changes: ExitStack | None = None
 
     def table(self) -> Sequence[Replacement]:
@@ -44,7 +48,8 @@ class Adapter:
             self._changes = None
 
     def _wait_for_rows(self, changes: ExitStack) -> None:
-        for row in self.table():
+        self.rows = self.table()
+        for row in self.rows:
             when_imported(row.module, partial(row.apply, changes=changes), changes, row.stands_in)
 
 
@@ -53,6 +58,8 @@ class Patch:
 
     def __init__(self, adapters: Sequence[Adapter]) -> None:
         self._adapters = adapters
+        self._first = counting.counts()
+        self._last: Counter[tuple[str, str]] | None = None
         with _LOCK:
             self._switch_on()
             for adapter in adapters:
@@ -63,6 +70,8 @@ class Patch:
     def __enter__(self) -> "Patch":
         with _LOCK:
             self._switch_on()
+            if self._last is not None:  # leave out what other patches have served since
+                self._first, self._last = self._first + (counting.counts() - self._last), None
             for adapter in self._adapters:
                 adapter.blocks.append((self, threading.get_ident()))
                 adapter.release(self)
@@ -75,6 +84,7 @@ class Patch:
                 if mine := [block for block in adapter.blocks if block[0] is self]:
                     adapter.blocks.remove(this if this in mine else mine[0])
                 adapter.release(self)
+            self._stop_counting()
 
     def undo(self) -> None:
         """Restore the libraries, apart from those that an earlier call or another open block has patched."""
@@ -82,6 +92,22 @@ class Patch:
             for adapter in reversed(self._adapters):
                 adapter.blocks = [block for block in adapter.blocks if block[0] is not self]
                 adapter.release(self)
+            self._stop_counting()
+
+    def report(self) -> Report:
+        """For each function, how many calls we served while this patch lasted, and why not the others.
+
+        It covers all threads of this process. Print it, or look a function up by its full name.
+        """
+        rows = [row for adapter in self._adapters for row in adapter.rows]
+        names, counts = {row.name for row in rows}, (counting.counts() if self._last is None else self._last)
+        ours = {key: count for key, count in (counts - self._first).items() if key[0] in names}
+        return Report.of(ours | {(row.name, row.obstacle): 1 for row in rows if row.obstacle})
+
+    def _stop_counting(self) -> None:
+        is_open = any(patch is self for adapter in self._adapters for patch, _ in adapter.blocks)
+        if self._last is None and not is_open:
+            self._last = counting.counts()
 
     def _switch_on(self) -> None:
         try:

@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from roiops._startup.roiops_hook import after_loading
+
 STAND_IN = "roiops stands in"  # the origin of an empty module that takes the place of a missing one
 Action = Callable[[ModuleType], None]
 _waiting: list[tuple[str, Action, bool]] = []
@@ -23,7 +25,7 @@ def when_imported(name: str, action: Action, changes: ExitStack, stand_in: bool 
     _waiting.append(entry := (name, action, stand_in))
     changes.callback(_stop_waiting, entry)
     if (module := sys.modules.get(name)) is not None:
-        action(module)
+        after_loading(module, lambda: entry in _waiting and action(sys.modules[name]))
 
 
 def _stop_waiting(entry: tuple[str, Action, bool]) -> None:

@@ -3,55 +3,52 @@
 import functools
 import inspect
 import sys
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from roiops._adapters import known, serving
+from roiops._adapters import counting, known, reasons, serving
 from roiops._adapters.imports import STAND_IN
-
-# What became of a call. `known.difference` gives the other reasons for passing one on.
-SERVED, RECORDED, DECLINED = (
-    "served",
-    "it was traced, exported or transformed",
-    "its input or settings are not ours",
-)
+from roiops._startup.roiops_report import NOT_REPLACED, SERVED
 
 
 class NotServed(NotImplementedError):
     """A compiled op, or an option of one, that we do not have. It is raised before anything is written."""
 
+    reason = ""  # for the report
+
 
 class Replacement:
-    """Stands for the function `module:name`, and counts what became of its calls."""
+    """Stands for the function `module:name`."""
 
     stands_in = False
 
     def __init__(self, name: str, ours: Callable[..., Any]) -> None:
         self.name, self.ours = name, ours
         self.module, _, self.attribute = name.partition(":")
-        self.calls: Counter[str] = Counter()
+        self.obstacle = ""  # for the report, if the function could not be replaced
 
     def apply(self, module: ModuleType, changes: ExitStack) -> None:
         """Makes the change, and leaves in `changes` what takes it back."""
         raise NotImplementedError
 
-    def count(self, outcome: str) -> None:
-        if not torch.compiler.is_compiling():
-            self.calls[outcome] += 1
+    def can_replace(self, possible: bool, why_not: str) -> bool:
+        self.obstacle = "" if possible else NOT_REPLACED + why_not
+        if not possible:
+            counting.add(self.name, self.obstacle)
+        return possible
 
 
 class Function(Replacement):
     """Gives a Python function or method new code in place, so that every reference to it follows.
 
-    Ours takes the same arguments. It returns None, before it has changed anything, to pass a call on. It runs
-    only while the function, and each function of its library that it calls by name or on `self`, is known.
+    Ours takes the same arguments. To pass a call on, it returns the reason as a text, before it has changed
+    anything. It runs only while the function, and each function of its library that it calls by name or on
+    `self`, is known.
 
     Args:
         absorbs: the other functions whose work ours does, each by its path from an argument or the module.
@@ -80,7 +77,9 @@ class Function(Replacement):
 
     def apply(self, module: ModuleType, changes: ExitStack) -> None:
         function = self.find(module)
-        if function is not None and (theirs := function.__code__) not in known.ORIGINAL_CODE:
+        if not self.can_replace(function is not None, "this version lacks it, or other code took its place"):
+            return
+        if (theirs := function.__code__) not in known.ORIGINAL_CODE:
             code = _detour(self, function, theirs, repr(function.__defaults__)).code
             _put(function, "__code__", code, theirs, changes)
 
@@ -108,15 +107,15 @@ class _Detour:
 
     def serve(self, *arguments: Any, **options: Any) -> Any:
         row = self.row
-        if serving.is_recording() or (row.eager and not serving.is_eager()):
-            reason = RECORDED
-        else:
+        if not (reason := reasons.of_mode(row.eager)):
             first = arguments[0] if arguments else None
             reason = known.difference(self.original, row.name, first, self.absorbs, row.leaves)
             for position, path, name in self.of_arguments:
                 reason = reason or known.difference_at(arguments[position], path, name)
         result = None if reason else row.ours(*arguments, **options)
-        row.count(reason or (DECLINED if result is None else SERVED))
+        if isinstance(result, str):
+            reason, result = reasons.of_tensors(arguments) or result, None
+        counting.count(row.name, reason or SERVED)
         return result
 
 
@@ -149,19 +148,23 @@ class Compiled(Replacement):
 
     def apply(self, module: ModuleType, changes: ExitStack) -> None:
         theirs = getattr(module, self.attribute, None)
-        if theirs is None or known.name_of(theirs) != known.COMPILED:
+        compiled = known.name_of(theirs) == known.COMPILED
+        if theirs is None or not self.can_replace(compiled, "Python code took the compiled op's place"):
             return
 
         def either(*arguments: Any, **options: Any) -> Any:
-            if serving.plain(*(each for each in (*arguments, *options.values()) if isinstance(each, Tensor))):
+            tensors = [each for each in (*arguments, *options.values()) if isinstance(each, Tensor)]
+            if not serving.plain(*tensors):
+                reason = reasons.of_tensors(tensors)
+            else:
                 try:
                     result = self.ours(*arguments, **options)
-                except NotServed:
-                    pass
+                except NotServed as error:
+                    reason = error.reason
                 else:
-                    self.count(SERVED)
+                    counting.count(self.name, SERVED)
                     return result
-            self.count(DECLINED)
+            counting.count(self.name, reason)
             return theirs(*arguments, **options)
 
         _put(module, self.attribute, either, theirs, changes)

@@ -3,14 +3,14 @@
 import functools
 import inspect
 import sys
-from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
 import roiops
-from roiops._adapters import EVERY, known
-from roiops._adapters.replacement import SERVED, Function
+from roiops._adapters import EVERY, counting, known
+from roiops._adapters.replacement import Function
+from roiops._startup.roiops_report import COMPILED, NOT_REPLACED, SERVED
 
 
 def rows(adapters=EVERY):
@@ -26,11 +26,12 @@ class Outcomes:
 
 @contextmanager
 def outcomes(adapters=EVERY):
-    before, found = {row: Counter(row.calls) for row in rows(adapters)}, Outcomes()
+    before, found = counting.counts(), Outcomes()
     yield found
-    for row, earlier in before.items():
-        for outcome in row.calls - earlier:
-            (found.served if outcome == SERVED else found.passed).add(row.name.rpartition(":")[2])
+    names = {row.name for row in rows(adapters)}
+    for name, outcome in counting.counts() - before:
+        if name in names and outcome != COMPILED and not outcome.startswith(NOT_REPLACED):
+            (found.served if outcome == SERVED else found.passed).add(name.rpartition(":")[2])
 
 
 def names_in_tables(adapters):

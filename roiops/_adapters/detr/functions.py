@@ -18,27 +18,29 @@ def _their_dtype(value: Tensor, weights: Tensor, discrete: bool) -> torch.dtype:
 
 def attend(
     value: Tensor, shapes: Any, locations: Tensor, weights: Tensor, points: Any = None, discrete: bool = False
-) -> Tensor | None:
+) -> Tensor | str:
     """Input that we refuse is passed on: the library either takes it or raises its own error."""
     if not together(value, locations, weights):
-        return None
+        return "the tensors are on different devices"
     dtype = _their_dtype(value, weights, discrete)
     try:
         out = ms_deform_attn(
             value.double() if dtype is torch.float64 else value, shapes, locations, weights, points, discrete
         )
-    except (TypeError, ValueError):
-        return None
+    except (TypeError, ValueError) as error:
+        return f"our op refuses the input: {error}"
     return out if out.dtype is dtype else out.to(dtype)
 
 
 def attend_by_method(
     value: Tensor, shapes: Any, locations: Tensor, weights: Tensor, points: Any, method: str
-) -> Tensor | None:
+) -> Tensor | str:
     """RT-DETRv2's form. Its discrete points are outside the graph, so their layer's gradient stays None."""
     if method == "discrete":
         return attend(value, shapes, locations.detach(), weights, points, discrete=True)
-    return attend(value, shapes, locations, weights, points) if method == "default" else None
+    if method == "default":
+        return attend(value, shapes, locations, weights, points)
+    return f"roiops does not have the method {method!r}"
 
 
 def attend_in_module(
@@ -50,6 +52,6 @@ def attend_in_module(
     locations: Any,
     weights: Any,
     _step: Any,
-) -> Tensor | None:
+) -> Tensor | str:
     """transformers passes the shapes both as a tensor and as a list, and reads the list."""
     return attend(value, shapes, locations, weights)

@@ -18,15 +18,17 @@ def layer(
     _starts: Tensor,
     padding: Tensor | None,
     pairs: Any = None,
-) -> Tensor | None:
+) -> Tensor | str:
+    if not together(query, references, cells, shapes):
+        return "the tensors are on different devices"
+    if getattr(self, "_export", False):
+        return "the layer is in its export mode"
     if (
-        getattr(self, "_export", False)
-        or not together(query, references, cells, shapes)
-        or references.dim() != 4
+        references.dim() != 4
+        or references.shape[2] not in (1, self.n_levels)
+        or references.shape[3] not in (2, 4)
     ):
-        return None
-    if references.shape[2] not in (1, self.n_levels) or references.shape[3] not in (2, 4):
-        return None
+        return "the reference points have a shape that we do not know"
     value = self.value_proj(cells)
     if padding is not None:
         value = value.masked_fill(padding.unsqueeze(-1), 0.0)
@@ -44,4 +46,4 @@ def layer(
         moves = offsets / self.n_points * references[..., 2:] * 0.5
     value, locations = value.unflatten(2, (self.n_heads, -1)), references[..., :2] + moves
     found = attend(value, shapes if pairs is None else pairs, locations, weights)
-    return None if found is None else self.output_proj(found)
+    return found if isinstance(found, str) else self.output_proj(found)

@@ -11,10 +11,12 @@ from roiops._runtime.native import work_dtype
 
 
 def lacking(what: str) -> NotServed:
-    return NotServed(
+    error = NotServed(
         f"roiops stands in for mmcv's compiled ops, and does not have {what}. That needs an mmcv with "
         "its own compiled ops, which roiops.patch_mmcv() can still speed up"
     )
+    error.reason = f"roiops does not have {what}"
+    return error
 
 
 def working(tensor: Tensor) -> Tensor:

@@ -21,18 +21,18 @@ def _are_pairs(box1: Tensor, box2: Tensor, columns: int) -> bool:
     )
 
 
-def _diff_iou_2d(box1: Tensor, box2: Tensor) -> Tensor | None:
+def _diff_iou_2d(box1: Tensor, box2: Tensor) -> Tensor | str:
     """mmcv's own loses corners that lie on the other box's edges, and overflows in half precision."""
     if not _are_pairs(box1, box2, 5):
-        return None
+        return "the boxes are not two [B, N, 5] tensors of floats"
     iou = box_iou_rotated(rotated_boxes(box1), rotated_boxes(box2), paired=True)
     return iou.to(torch.result_type(box1, box2))
 
 
-def _diff_iou_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor | None:
+def _diff_iou_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor | str:
     """A box is `(x, y, z, w, h, depth, angle)`."""
     if not _are_pairs(box3d1, box3d2, 7):
-        return None
+        return "the boxes are not two [B, N, 7] tensors of floats"
     both = torch.stack([box3d1, box3d2]).to(work_dtype(box3d1, box3d2))
     centres, heights, sides, depths, angles = both.split([2, 1, 2, 1, 1], dim=-1)
     first, second = rotated_boxes(torch.cat([centres, sides, angles], dim=-1))

@@ -12,6 +12,8 @@ from roiops._ops.pooling.roi_align import MAX_SAMPLING_RATIO
 from roiops._ops.pooling.shared import MAX_BINS
 
 _FLOAT32 = torch.finfo(torch.float32)
+BAD_THRESHOLD = "the IoU threshold is negative or NaN"
+PAST_LIMITS = "the output size, the scale or the sampling ratio is outside our limits"
 
 
 # Each is also what torchvision raises for such input, so that the handlers around its calls still work.

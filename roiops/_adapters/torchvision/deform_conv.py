@@ -13,6 +13,8 @@ from roiops._ops.deformable.shared import MAX_ELEMENTS
 from roiops._runtime import checks
 from roiops._runtime.native import work_dtype
 
+_PAST_LIMITS = "a tensor is empty, not 4-dimensional or larger than our limit"
+
 
 def _within_limits(input: Tensor, offset: Tensor, weight: Tensor) -> bool:
     """Whole batches are held to our limit for one image, which is quicker to check."""
@@ -41,32 +43,33 @@ def function(
     padding: Any,
     dilation: Any,
     mask: Any,
-) -> Tensor | None:
+) -> Tensor | str:
     given = [each for each in (bias, mask) if each is not None]
     if not (serving.plain(input, offset, weight, *given) and _within_limits(input, offset, weight)):
-        return None
+        return _PAST_LIMITS
     window = int_pair(stride, "stride"), int_pair(padding, "padding"), int_pair(dilation, "dilation")
     return _convolve(input, offset, weight, bias, mask, *window, True)
 
 
 def _arguments(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *rest: Any) -> Any:
-    """Those of our op from those of torchvision's, or None. Ours finds the groups from the shapes."""
+    """Those of our op from those of torchvision's, or why not. Ours finds the groups from the shapes."""
     *sides, groups, offset_groups, use_mask = rest
-    if not _within_limits(input, offset, weight) or groups * weight.shape[1] != input.shape[1]:
-        return None
-    if 2 * offset_groups * math.prod(weight.shape[2:]) != offset.shape[1]:
-        return None
+    if not _within_limits(input, offset, weight):
+        return _PAST_LIMITS
+    needed = groups * weight.shape[1], 2 * offset_groups * math.prod(weight.shape[2:])
+    if needed != (input.shape[1], offset.shape[1]):
+        return "the groups do not match the shapes"
     return input, offset, weight, bias, mask if use_mask else None, sides[:2], sides[2:4], sides[4:], True
 
 
-def forward(*theirs: Any) -> Tensor | None:
+def forward(*theirs: Any) -> Tensor | str:
     arguments = _arguments(*theirs)
-    return None if arguments is None else _convolve(*arguments)
+    return arguments if isinstance(arguments, str) else _convolve(*arguments)
 
 
-def backward(grad: Tensor, *theirs: Any) -> tuple[Tensor, ...] | None:
-    if (arguments := _arguments(*theirs)) is None:
-        return None
+def backward(grad: Tensor, *theirs: Any) -> tuple[Tensor, ...] | str:
+    if isinstance(arguments := _arguments(*theirs), str):
+        return arguments
     mask, use_mask = theirs[3], theirs[-1]
     of_input, of_offset, of_weight, of_bias, *of_mask = backward_op(grad, [*[True] * 4, use_mask], *arguments)
     return of_input, of_weight, of_offset, of_mask[0] if use_mask else torch.zeros_like(mask), of_bias

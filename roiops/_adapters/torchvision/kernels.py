@@ -15,27 +15,34 @@ from typing import Any
 import torch
 from torch import DispatchKey, Tensor
 
-from roiops._adapters import serving
-from roiops._adapters.replacement import DECLINED, RECORDED, SERVED, Replacement
+from roiops._adapters import counting, reasons, serving
+from roiops._adapters.replacement import Replacement
 from roiops._adapters.torchvision import deform_conv
-from roiops._adapters.torchvision.conventions import nms_threshold, with_their_errors, within_limits
+from roiops._adapters.torchvision.conventions import (
+    BAD_THRESHOLD,
+    PAST_LIMITS,
+    nms_threshold,
+    with_their_errors,
+    within_limits,
+)
 from roiops._ops.boxes.box_iou_rotated import box_iou_rotated
 from roiops._ops.pooling.roi_pool import in_output_order
 from roiops._runtime import torch_private
+from roiops._startup.roiops_report import SERVED
 
 _OURS = torch.ops.roiops
 
-# Each takes the arguments of torchvision's op, and returns None to pass a call on.
+# Each takes the arguments of torchvision's op, and passes a call on by returning the reason.
 
 
-def _nms(dets: Tensor, scores: Tensor, threshold: float) -> Tensor | None:
-    return _OURS.nms(dets, scores, nms_threshold(dets, threshold)) if threshold >= 0 else None
+def _nms(dets: Tensor, scores: Tensor, threshold: float) -> Tensor | str:
+    return _OURS.nms(dets, scores, nms_threshold(dets, threshold)) if threshold >= 0 else BAD_THRESHOLD
 
 
 def _pooling(ours: Callable[..., Any]) -> Callable[..., Any]:
     def pool(input: Tensor, rois: Tensor, scale: float, height: int, width: int, *sampling: Any) -> Any:
         fits = within_limits((height, width), scale, *sampling[:1])
-        return ours(input, rois, (height, width), scale, *sampling) if fits else None
+        return ours(input, rois, (height, width), scale, *sampling) if fits else PAST_LIMITS
 
     return pool
 
@@ -45,10 +52,10 @@ def _roi_pool(input: Tensor, rois: Tensor, size: tuple[int, int], scale: float) 
     return out, in_output_order(argmax).contiguous()
 
 
-def _roi_align_backward(grad: Tensor, rois: Tensor, scale: float, *settings: Any) -> Tensor | None:
+def _roi_align_backward(grad: Tensor, rois: Tensor, scale: float, *settings: Any) -> Tensor | str:
     *size, images, channels, height, width, ratio, aligned = settings
     if grad.shape[1:] != (channels, *size) or not within_limits(size, scale, ratio):
-        return None
+        return "the gradient's shape is wrong, or the bins are outside our limits"
     return _OURS.roi_align_backward(grad, rois, (images, height, width), False, [scale], 1.0, ratio, aligned)[
         0
     ]
@@ -61,9 +68,9 @@ def _with_channels(op: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, 
     return out, channels.view(out.shape[1:]).expand_as(out).contiguous()
 
 
-def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor | None:
+def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor | str:
     if boxes1.dim() != 2 or boxes2.dim() != 2:
-        return None
+        return "the boxes are batched"
     return box_iou_rotated(boxes1.detach(), boxes2.detach()).float()  # as torchvision's, whatever the input
 
 
@@ -84,7 +91,11 @@ class Kernel(Replacement):
 
     def apply(self, module: ModuleType, changes: ExitStack) -> None:
         packet = getattr(torch.ops.torchvision, self.attribute, None)
-        if not torch_private.is_op(packet) or torch_private.argument_names(packet) != self._parameters:
+        if not torch_private.is_op(packet):
+            return
+        if not self.can_replace(
+            torch_private.argument_names(packet) == self._parameters, "its schema differs"
+        ):
             return
         if self._library is None:
             self._library = torch.library.Library("torchvision", "IMPL")
@@ -109,14 +120,20 @@ class Kernel(Replacement):
 
         @torch_private.hidden_from_dynamo
         def kernel(keys: Any, *arguments: Any) -> Any:
-            result = None
-            if self._on and not users.exist:
-                recorded = torch.jit.is_tracing() or any(map(keys.has, _RECORDING_KEYS))
-                if not recorded and serving.on_our_devices(*arguments[:2]):
-                    result = self.ours(*arguments)
-                if result is not None or key in _DEVICE_KEYS:  # a call that is passed on comes by again
-                    self.calls[RECORDED if recorded else DECLINED if result is None else SERVED] += 1
-            return theirs(keys, *arguments) if result is None else result
+            if not self._on:
+                return theirs(keys, *arguments)
+            if users.exist:
+                result = "another kernel is registered for it"
+            elif torch.jit.is_tracing() or any(map(keys.has, _RECORDING_KEYS)):
+                result = reasons.of_mode(eager=False) or "it ran on fake tensors or under a dispatch mode"
+            elif not serving.on_our_devices(*arguments[:2]):
+                result = reasons.of_tensors(arguments)
+            elif not isinstance(result := self.ours(*arguments), str):
+                counting.add(self.name, SERVED)
+                return result
+            if key in _DEVICE_KEYS:  # a call that is passed on at another key comes by again
+                counting.add(self.name, result)
+            return theirs(keys, *arguments)
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

@@ -10,7 +10,13 @@ from torch import Tensor
 from roiops._adapters import serving
 from roiops._adapters.replacement import Function
 from roiops._adapters.torchvision import deform_conv, kernels
-from roiops._adapters.torchvision.conventions import can_pool, nms_threshold, with_their_errors
+from roiops._adapters.torchvision.conventions import (
+    BAD_THRESHOLD,
+    PAST_LIMITS,
+    can_pool,
+    nms_threshold,
+    with_their_errors,
+)
 from roiops._ops.boxes.box_iou import box_iou
 from roiops._ops.nms.nms import batched_nms, nms
 from roiops._ops.pooling.ps_roi import ps_roi_align, ps_roi_pool
@@ -19,37 +25,39 @@ from roiops._ops.pooling.roi_align import roi_align
 from roiops._ops.pooling.roi_pool import roi_pool
 from roiops._runtime import checks, native
 
+_CANNOT_POOL = f"{PAST_LIMITS}, or the boxes are not a matrix"
 
-def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor | None:
+
+def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor | str:
     if not (serving.plain(boxes, scores) and iou_threshold >= 0):
-        return None
+        return BAD_THRESHOLD
     return nms(boxes, scores, nms_threshold(boxes, iou_threshold))
 
 
-def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor | None:
+def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor | str:
     # torchvision also takes any empty tensor for no boxes, and class ids from another device.
     if not (
         serving.plain(boxes, scores, idxs) and iou_threshold >= 0 and boxes.dim() == 2 and idxs.dim() == 1
     ):
-        return None
+        return f"{BAD_THRESHOLD}, or the boxes are not [N, 4] with [N] classes"
     if idxs.device != boxes.device:
         checks.require_storage(idxs)
         idxs = idxs.to(boxes.device)
     return batched_nms(boxes, scores, idxs, nms_threshold(boxes, iou_threshold))
 
 
-def _box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str) -> Tensor | None:
+def _box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str) -> Tensor | str:
     if fmt not in ("cxcywhr", "xywhr", "xyxyxyxy") or not serving.plain(boxes1, boxes2):
-        return None
+        return "only the rotated formats are replaced"
     return box_iou(boxes1, boxes2, fmt).float()  # as torchvision's, whatever the input
 
 
-def _pooling(ours: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
+def _pooling(ours: Callable[..., Tensor]) -> Callable[..., Tensor | str]:
     def pool(
         input: Tensor, boxes: Any, output_size: Any, spatial_scale: float, *sampling: Any
-    ) -> Tensor | None:
+    ) -> Tensor | str:
         if not can_pool(input, boxes, output_size, spatial_scale, *sampling[:1]):
-            return None
+            return _CANNOT_POOL
         return ours(input, boxes, output_size, spatial_scale, *sampling[:1], *map(bool, sampling[1:]))
 
     return pool
@@ -81,12 +89,12 @@ def _numbered(boxes: Any, features: Tensor) -> Any:
 
 def _multiscale_roi_align(
     x_filtered: list[Tensor], boxes: Any, output_size: Any, sampling_ratio: int, scales: Any, mapper: Any
-) -> Tensor | None:
+) -> Tensor | str:
     """The work of `MultiScaleRoIAlign.forward`. The module keeps its own choice of maps and scales."""
     if not _chooses_our_levels(mapper, x_filtered, scales):
-        return None
+        return "the levels' strides do not double, their dtypes differ, or the level mapper was changed"
     if not can_pool(x_filtered[0], boxes, output_size, scales[0], sampling_ratio):
-        return None
+        return _CANNOT_POOL
     # Maps past the mapper's last level get no RoIs, such as MobileNet's second one of stride 32.
     used = mapper.k_max - mapper.k_min + 1
     scales = [*scales[:used], *(2.0 ** -(40 + level) for level in range(used, len(scales)))]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from roiops._adapters import reasons
 from roiops._adapters.serving import needs_grad, together
 from roiops._ops.boxes.box_iou import box_iou
 from roiops._ops.boxes.match_boxes import match_with_overlaps
@@ -18,7 +19,7 @@ CALCULATORS = "mmdet.models.task_modules.assigners.iou2d_calculator"
 def assign(self: Any, pred_instances: Any, gt_instances: Any, gt_instances_ignore: Any, **kwargs: Any) -> Any:
     """`gpu_assign_thr` only saves the memory of the matrix, so it has nothing to do here."""
     if not _usual_settings(self):
-        return None
+        return "it has an fp16 IoU calculator, perm_repeat_gt_cfg or unusual thresholds"
     as_tensor = sys.modules[CALCULATORS].get_box_tensor
     boxes, truth, labels = (
         as_tensor(pred_instances.priors),
@@ -26,7 +27,7 @@ def assign(self: Any, pred_instances: Any, gt_instances: Any, gt_instances_ignor
         gt_instances.labels,
     )
     if not _usual_input(boxes, truth, labels):
-        return None
+        return reasons.of_tensors([boxes, truth, labels]) or _why_not(boxes, truth)
     boxes, truth = boxes[:, :4], truth[:, :4]
     ignore = None if gt_instances_ignore is None else gt_instances_ignore.bboxes
     if self.ignore_iof_thr > 0 and ignore is not None and ignore.numel():
@@ -36,7 +37,7 @@ def assign(self: Any, pred_instances: Any, gt_instances: Any, gt_instances_ignor
             covered = self.iou_calculator(ignore, boxes, mode="iof").amax(dim=0)
         rows = (~(covered > self.ignore_iof_thr)).nonzero()[:, 0]
         if not len(rows):
-            return None
+            return "every box lies in an ignored region"
         numbers, overlaps = (
             found.new_full((len(boxes),), -1).index_copy_(0, rows, found)
             for found in _match(self, boxes[rows], truth)
@@ -78,6 +79,14 @@ def _usual_input(boxes: Tensor, truth: Tensor, labels: Tensor) -> bool:
         and not needs_grad(boxes, truth)
         and (labels.dtype, labels.shape) == (torch.int64, truth.shape[:1])
     )
+
+
+def _why_not(boxes: Tensor, truth: Tensor) -> str:
+    if not (len(boxes) and len(truth)):
+        return "the image has no ground-truth box, or no box to assign"
+    if boxes.dtype is not truth.dtype or boxes.itemsize < 4:
+        return f"the boxes are {boxes.dtype} and the ground truth is {truth.dtype}"
+    return "the boxes need a gradient or are not upright, or the labels are not int64"
 
 
 def _match(assigner: Any, boxes: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:

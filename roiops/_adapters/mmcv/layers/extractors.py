@@ -17,22 +17,23 @@ from roiops._runtime import native, torch_private
 
 _SETTINGS = ("output_size", "sampling_ratio", "aligned", "pool_mode", "use_torchvision", "clockwise")
 _OFF_THE_MAP = -1e6
+_MISFIT = "the RoI layers have hooks or parameters, or the levels differ in more than their strides"
 
 
-def upright(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: Any) -> Tensor | None:
-    if (
-        not _fits(self, feats, rois, 5)
-        or (layer := self.roi_layers[0]).pool_mode != "avg"
-        or layer.use_torchvision
-    ):
-        return None
+def upright(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: Any) -> Tensor | str:
+    if not _fits(self, feats, rois, 5):
+        return _MISFIT
+    if (layer := self.roi_layers[0]).pool_mode != "avg" or layer.use_torchvision:
+        return 'the RoI layers have pool_mode="max" or use_torchvision=True'
     rois = _with_levels(self, feats, rois, roi_scale_factor)
     return roi_align.pyramid_op(list(feats), rois, *_settings(self, len(feats)), bool(layer.aligned))
 
 
-def rotated(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: Any) -> Tensor | None:
-    if not _fits(self, feats, rois, 6) or not (layer := self.roi_layers[0]).aligned:
-        return None
+def rotated(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: Any) -> Tensor | str:
+    if not _fits(self, feats, rois, 6):
+        return _MISFIT
+    if not (layer := self.roi_layers[0]).aligned:
+        return "the RoI layers have aligned=False"
     rois = rotated_rois(_with_levels(self, feats, rois, roi_scale_factor), layer.clockwise)
     return roi_align_rotated.pyramid_op(list(feats), rois, *_settings(self, len(feats)))
 

@@ -23,14 +23,14 @@ _KINDS: dict[str, tuple[int, dict[str, Any]]] = {
 
 def batched_nms(
     boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Any, class_agnostic: bool
-) -> tuple[Tensor, Tensor] | None:
+) -> tuple[Tensor, Tensor] | str:
     if not (
         isinstance(nms_cfg, Mapping) and together(boxes, scores, idxs) and boxes.dim() == 2 and len(boxes)
     ):
-        return None
+        return "there are no boxes or no nms_cfg, or the tensors are on different devices"
     given = dict(nms_cfg)
     if (kind := _kind(given.pop("type", "nms"))) is None:
-        return None
+        return "the type is not nms, soft_nms or nms_rotated"
     # From `split_thr` boxes on, mmcv goes class by class, even if told not to, and applies `max_num` itself.
     split = len(boxes) >= given.pop("split_thr", 10_000)
     classes = None if given.pop("class_agnostic", class_agnostic) and not split else idxs
@@ -44,11 +44,11 @@ def batched_nms(
         and options["iou_threshold"] >= 0
         and options.get("offset", 0) in (0, 1)
     ):
-        return None
+        return "nms_cfg has an option or a value that we do not take, or the shapes do not match"
     if kind == "soft_nms":
         # Class by class, mmcv would keep each one's best box even below `min_score`.
         if options["method"] not in ("linear", "gaussian") or (split and scores.min() < options["min_score"]):
-            return None
+            return "soft_nms has another method, or goes class by class with scores below min_score"
         keep, new_scores = (each[:most] for each in soften(boxes, scores, classes, **options))
         return torch.cat([boxes[keep], new_scores[:, None].to(boxes.dtype)], dim=1), keep
     threshold = float(options["iou_threshold"])
@@ -65,7 +65,7 @@ def batched_nms(
     return torch.cat([boxes[keep], scores[keep, None]], dim=1), keep
 
 
-def _kind(given: Any) -> str | None:
+def _kind(given: Any) -> str | str:
     """A config names the function or holds it."""
     names = vars(sys.modules[MODULE])
     return next((name for name in _KINDS if given == name or given is names[name]), None)

@@ -19,7 +19,7 @@ def _level(base: Tensor, cells: tuple[int, int], stride: tuple[int, int]) -> Ten
     return (shifts[:, None] + base).flatten(0, 1)
 
 
-def grid(self: Any, image_list: Any, maps: list[Tensor]) -> list[Tensor] | None:
+def grid(self: Any, image_list: Any, maps: list[Tensor]) -> list[Tensor] | str:
     if not (
         together(image_list.tensors, *maps)
         and isinstance(self.cell_anchors, (list, tuple))
@@ -27,11 +27,11 @@ def grid(self: Any, image_list: Any, maps: list[Tensor]) -> list[Tensor] | None:
         and are_boxes(*self.cell_anchors)
         and not needs_grad(*self.cell_anchors)
     ):
-        return None
+        return "the cell anchors need a gradient, or are not one [A, 4] tensor for each map"
     (height, width), images = image_list.tensors.shape[-2:], len(image_list.image_sizes)
     cells = [(level.shape[-2], level.shape[-1]) for level in maps]
     if not images or not all(0 < down <= height and 0 < across <= width for down, across in cells):
-        return None
+        return "the batch or a map is empty, or a map is larger than the image"
     self.set_cell_anchors(maps[0].dtype, maps[0].device)
     levels = [
         _level(base, size, (height // size[0], width // size[1]))
@@ -52,7 +52,7 @@ def _layout(*levels: tuple[int, int, float, float, int]) -> tuple[np.ndarray, np
     return np.concatenate(centres), np.concatenate(shapes)
 
 
-def default_boxes(self: Any, image_list: Any, maps: list[Tensor]) -> list[Tensor] | None:
+def default_boxes(self: Any, image_list: Any, maps: list[Tensor]) -> list[Tensor] | str:
     if not (
         together(image_list.tensors, *maps)
         and torch.get_default_dtype() is torch.float32
@@ -62,7 +62,7 @@ def default_boxes(self: Any, image_list: Any, maps: list[Tensor]) -> list[Tensor
         and not needs_grad(*self._wh_pairs)
         and (self.steps is None or (len(self.steps) == len(maps) and tensors.are_numbers(*self.steps)))
     ):
-        return None
+        return "the box sizes are not float32 constants, or the steps do not match the maps"
     (height, width), images = image_list.tensors.shape[-2:], len(image_list.image_sizes)
     cells = [(level.shape[-2], level.shape[-1]) for level in maps]
     spans = cells if self.steps is None else [(height / step, width / step) for step in self.steps]

@@ -14,6 +14,7 @@ from roiops._adapters.torchvision.detection.tensors import Sizes
 from roiops._ops.nms.nms import padded_nms
 
 DROPPED = -math.inf  # the score of a candidate that is out
+UNUSUAL = "a threshold or a limit is negative or not a plain number, or a limit is 0"
 
 
 def is_usual(score_threshold: Any, iou_threshold: Any, *counts: Any) -> bool:

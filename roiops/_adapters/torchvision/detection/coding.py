@@ -9,6 +9,8 @@ from roiops._adapters.serving import are_boxes, needs_grad, together
 from roiops._adapters.torchvision.detection import tensors
 from roiops._ops.boxes.coding import MAX_LOG_GROWTH, decode_boxes, encode_boxes
 
+_BAD_WEIGHTS = "the coder's weights are not four positive numbers"
+
 
 def _weights(coder: Any) -> Any:
     weights = coder.weights
@@ -27,22 +29,33 @@ def _fit(values: Tensor, anchors: Tensor) -> bool:
     )
 
 
-def encode(self: Any, boxes: Tensor, anchors: Tensor) -> Tensor | None:
+def _why_not(values: Tensor, anchors: Tensor) -> str:
+    for tensor in (values, anchors):
+        if tensor.dtype not in tensors.FULL:
+            return f"a tensor is {tensor.dtype}, in which torchvision rounds at every step"
+    return "the anchors need a gradient" if needs_grad(anchors) else "the shapes or devices do not match"
+
+
+def encode(self: Any, boxes: Tensor, anchors: Tensor) -> Tensor | str:
     if not (_fit(boxes, anchors) and boxes.shape[1] == 4 and anchors.dtype in tensors.FULL):
-        return None
-    if needs_grad(boxes) or not (weights := _weights(self)):
-        return None
-    return encode_boxes(boxes, anchors, weights)
+        return _why_not(boxes, anchors)
+    if needs_grad(boxes):
+        return "the boxes need a gradient"
+    return encode_boxes(boxes, anchors, weights) if (weights := _weights(self)) else _BAD_WEIGHTS
 
 
 def _has_our_cap(coder: Any) -> bool:
     return tensors.are_numbers(coder.bbox_xform_clip) and coder.bbox_xform_clip == MAX_LOG_GROWTH
 
 
-def decode(self: Any, deltas: Tensor, anchors: Tensor) -> Tensor | None:
+def decode(self: Any, deltas: Tensor, anchors: Tensor) -> Tensor | str:
     if not (_fit(deltas, anchors) and deltas.shape[1] % 4 == 0 and _has_our_cap(self)):
-        return None
-    return decode_boxes(deltas, anchors.to(deltas.dtype), weights) if (weights := _weights(self)) else None
+        return _why_not(deltas, anchors) if _has_our_cap(self) else "the coder has another bbox_xform_clip"
+    return (
+        decode_boxes(deltas, anchors.to(deltas.dtype), weights)
+        if (weights := _weights(self))
+        else _BAD_WEIGHTS
+    )
 
 
 def is_unweighted(coder: Any) -> bool:
@@ -50,10 +63,10 @@ def is_unweighted(coder: Any) -> bool:
     return _weights(coder) == (1, 1, 1, 1) and _has_our_cap(coder)
 
 
-def decode_distances(self: Any, distances: Tensor, anchors: Tensor) -> Tensor | None:
+def decode_distances(self: Any, distances: Tensor, anchors: Tensor) -> Tensor | str:
     """FCOS's code is how far each side of a box is from its anchor's centre."""
     if not (together(distances, anchors) and distances.shape == anchors.shape and anchors.shape[-1:] == (4,)):
-        return None
+        return "the distances and the anchors differ in shape or device"
     low, high = anchors.to(distances.dtype).chunk(2, dim=-1)
     centres, reach = (low + high) / 2, distances.unflatten(-1, (2, 2))
     before, after = (reach * (high - low)[..., None, :] if self.normalize_by_size else reach).unbind(-2)

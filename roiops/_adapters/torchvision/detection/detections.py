@@ -24,6 +24,12 @@ def _is_usual(self: Any, *counts: Any) -> bool:
     return candidates.is_usual(self.score_thresh, self.nms_thresh, self.detections_per_img, *counts)
 
 
+def _why_not(self: Any, *counts: Any) -> str:
+    if not _is_usual(self, *counts):
+        return candidates.UNUSUAL
+    return "there are no candidates, or the head's outputs do not match the batch"
+
+
 def _suppressed(self: Any, boxes: Tensor, scores: Tensor, labels: Tensor) -> Found:
     """For `[B, N]` candidates. Unlike those of `select_detections`, the results carry a gradient."""
     keep, counts = candidates.survivors(
@@ -47,7 +53,7 @@ def rcnn(self: Any, logits: Tensor, deltas: Tensor, proposals: list[Tensor], siz
         and deltas.numel() == 4 * logits.numel()
         and logits.shape[1] > 1
     ):
-        return None
+        return _why_not(self)
     boxes = self.box_coder.decode(deltas, proposals).flatten(1)[:, 4:]  # class 0 is the background
     scores, shape = logits.softmax(dim=1)[:, 1:], (len(counts), max(counts))
     if min(counts) == max(counts):
@@ -80,7 +86,7 @@ def _needed(self: Any, best: Tensor, levels: list[int], fcos: bool) -> list[int]
     return [min(int((~level).sum(axis=1).max(initial=1)), self.topk_candidates) for level in hopeless]
 
 
-def dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, fcos: bool) -> Records | None:
+def dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, fcos: bool) -> Records | str:
     """A level's best k pairs of anchor and class lie among its best k anchors, so only those are scored."""
     logits, deltas = outputs["cls_logits"], outputs["bbox_regression"]
     centred = outputs["bbox_ctrness"] if fcos else []
@@ -91,12 +97,12 @@ def dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, fc
         and all(level.dim() == 3 and level.numel() and len(level) == len(anchors) for level in logits)
         and len({level.shape[2] for level in logits}) == 1
     ):
-        return None
+        return _why_not(self, self.topk_candidates)
     batch, classes, levels = len(anchors), logits[0].shape[2], [level.shape[1] for level in logits]
     shapes = [[level.shape for level in each] for each in (deltas, centred, *anchors)]
     needed = [[(batch, n, 4) for n in levels], [(batch, n, 1) for n in levels if fcos]]
     if shapes != needed + [[(n, 4) for n in levels]] * batch:
-        return None
+        return "the head's outputs do not match the anchors"
 
     centres = torch.cat(centred, dim=1).sigmoid() if fcos else None
     best = torch.cat([level.detach().amax(dim=2) for level in logits], dim=1)
@@ -121,11 +127,11 @@ def dense(self: Any, outputs: Any, anchors: list[list[Tensor]], sizes: Sizes, fc
     *found, lengths = _suppressed(self, candidates.clipped(boxes, sizes), scores, places % classes)
     # A NaN takes the place of a real score in `topk`, whereas torchvision's threshold drops it first.
     if min(counted := lengths.masked_fill_(top.isnan().any(), -1).tolist()) < 0:
-        return None
+        return "a score is NaN"
     return _records(found, counted)
 
 
-def ssd(self: Any, outputs: Any, anchors: list[Tensor], sizes: Sizes) -> Records | None:
+def ssd(self: Any, outputs: Any, anchors: list[Tensor], sizes: Sizes) -> Records | str:
     logits, deltas = outputs["cls_logits"], outputs["bbox_regression"]
     if not (
         _is_usual(self, self.topk_candidates)
@@ -135,7 +141,7 @@ def ssd(self: Any, outputs: Any, anchors: list[Tensor], sizes: Sizes) -> Records
         and deltas.shape == (len(anchors), *anchors[0].shape) == (*logits.shape[:-1], 4)
         and logits[..., 1:].numel()
     ):
-        return None
+        return _why_not(self, self.topk_candidates)
     boxes = candidates.clipped(candidates.decoded(self.box_coder, deltas, torch.stack(anchors)), sizes)
     scores = logits.softmax(dim=2)[..., 1:].mT
     scores = torch.where(scores > self.score_thresh, scores, DROPPED)

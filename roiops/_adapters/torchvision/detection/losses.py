@@ -12,11 +12,12 @@ from roiops._adapters.torchvision.detection import sampling, tensors
 from roiops._adapters.torchvision.detection.matching import Targets
 
 _ALPHA = 0.25  # of the focal loss, whose gamma is 2
+_MISFIT = "the labels are not int64, or the targets differ in dtype or do not match the outputs"
 
 
 def rpn(self: Any, logits: Tensor, deltas: Tensor, labels: list[Tensor], wanted: list[Tensor]) -> Any:
     if not sampling.is_usual(self.fg_bg_sampler, labels):
-        return None
+        return sampling.UNUSUAL
     joined = torch.cat(labels)
     places, taken = sampling.sample(self.fg_bg_sampler, joined, [len(each) for each in labels])
     positive = places[: int(taken[0].sum())]
@@ -60,10 +61,10 @@ def _focal(module: Any, logits: Tensor, wanted: Tensor) -> Tensor:
     return (losses * (1 - _ALPHA)).addcmul_(losses, wanted, value=2 * _ALPHA - 1)
 
 
-def retinanet(self: Any, targets: Targets, outputs: Any, matches: list[Tensor]) -> Tensor | None:
+def retinanet(self: Any, targets: Targets, outputs: Any, matches: list[Tensor]) -> Tensor | str:
     logits = outputs["cls_logits"]
     if not _fit(targets, logits, matches):
-        return None
+        return _MISFIT
     joined = torch.stack(matches)
     labels, found = _truth(targets, joined, 0)[0], joined >= 0
     anchors, sums = torch.arange(joined.shape[1], device=joined.device), []
@@ -77,7 +78,7 @@ def retinanet(self: Any, targets: Targets, outputs: Any, matches: list[Tensor]) 
 def fcos(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], matches: list[Tensor]) -> Any:
     logits = outputs["cls_logits"]
     if not _fit(targets, logits, matches):
-        return None
+        return _MISFIT
     labels, rows = _truth(targets, torch.stack(matches), -1)
     found = torch.where(labels >= 0)
     truth, cells = (
@@ -103,8 +104,10 @@ def fcos(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], match
 
 def ssd(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], matches: list[Tensor]) -> Any:
     logits, deltas = outputs["cls_logits"], outputs["bbox_regression"]
-    if not (_fit(targets, logits, matches) and any(len(target["boxes"]) for target in targets)):
-        return None
+    if not _fit(targets, logits, matches):
+        return _MISFIT
+    if not any(len(target["boxes"]) for target in targets):
+        return "the batch has no ground-truth box"
     labels, rows = _truth(targets, torch.stack(matches), 0)
     matched, truth = rows >= 0, torch.cat([target["boxes"] for target in targets])[rows.flatten()]
     wanted = self.box_coder.encode_single(truth, torch.cat(anchors)).view(deltas.shape)
@@ -126,10 +129,10 @@ def ssd(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], matche
     return {"bbox_regression": regression / count, "classification": classification / count}
 
 
-def shared_and_union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor] | None:
+def shared_and_union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor] | str:
     """The areas behind torchvision's IoU losses."""
     if not (tensors.alike(first, second) and are_boxes(first)):
-        return None
+        return "the boxes are not two [N, 4] tensors of one dtype"
     sides = first[:, 2:].minimum(second[:, 2:]) - first[:, :2].maximum(second[:, :2])
     every = torch.stack([sides.relu(), first[:, 2:] - first[:, :2], second[:, 2:] - second[:, :2]])
     shared, one, other = every[..., 0] * every[..., 1]

@@ -12,7 +12,7 @@ from roiops._adapters.torchvision.detection import tensors
 from roiops._ops.pooling.paste_masks import paste_masks
 
 
-def paste(masks: Tensor, boxes: Tensor, size: Any, padding: int) -> Tensor | None:
+def paste(masks: Tensor, boxes: Tensor, size: Any, padding: int) -> Tensor | str:
     if not (
         padding == 1
         and together(masks, boxes)
@@ -22,7 +22,7 @@ def paste(masks: Tensor, boxes: Tensor, size: Any, padding: int) -> Tensor | Non
         and masks.dim() == 4
         and masks.shape[:3] == (len(boxes), 1, side := masks.shape[3])
     ):
-        return None
+        return "the padding is not 1, or the masks are not square floats with one box each"
     if boxes.dtype not in tensors.FULL:
         # torchvision widens these in half precision. This finds boxes that we widen to the same pixels.
         pixels = theirs.expand_boxes(boxes, (side + 2) / side).float().trunc()

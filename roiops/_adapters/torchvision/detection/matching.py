@@ -16,6 +16,7 @@ from roiops._ops.boxes.match_boxes import match_boxes
 
 Targets = list[dict[str, Tensor]]
 _PAIRS = 2**21  # of a cell and a true box that FCOS compares at once, at about 50 bytes each
+_OTHER_SSD = "the matcher is not a plain SSDMatcher, or the images or targets are not lists of tensors"
 
 
 def _is_usual(matcher: Any) -> bool:
@@ -36,6 +37,12 @@ def _can_match(boxes: list[Tensor], truth: list[Tensor]) -> bool:
     )
 
 
+def _why_not(matcher: Any) -> str:
+    if not _is_usual(matcher):
+        return "the matcher has other marks, or thresholds that are not numbers in order"
+    return "the boxes on both sides are in half precision, or an image has no [N, 4] floats to match"
+
+
 def _matches(matcher: Any, boxes: Tensor, truth: Tensor) -> Tensor:
     keep_best = bool(matcher.allow_low_quality_matches)
     matches = match_boxes(boxes, truth, matcher.low_threshold, matcher.high_threshold, keep_best)
@@ -46,10 +53,10 @@ def _matches(matcher: Any, boxes: Tensor, truth: Tensor) -> Tensor:
     return torch.where(reached, matches, match_boxes(boxes, truth, 0.0, 0.0))
 
 
-def rpn(self: Any, anchors: list[Tensor], targets: Targets) -> tuple[list[Tensor], list[Tensor]] | None:
+def rpn(self: Any, anchors: list[Tensor], targets: Targets) -> tuple[list[Tensor], list[Tensor]] | str:
     truths = [target["boxes"] for target in targets]
     if not (_is_usual(self.proposal_matcher) and _can_match(anchors, truths)):
-        return None
+        return _why_not(self.proposal_matcher)
     labels, matched = [], []
     for boxes, truth in zip(anchors, truths, strict=True):
         matches = _matches(self.proposal_matcher, boxes, truth)
@@ -63,7 +70,7 @@ def rcnn(self: Any, proposals: list[Tensor], truths: list[Tensor], classes: list
     if not (
         _is_usual(self.proposal_matcher) and _can_match(proposals, truths) and len(classes) == len(truths)
     ):
-        return None
+        return _why_not(self.proposal_matcher)
     indices, labels = [], []
     for boxes, truth, known in zip(proposals, truths, classes, strict=True):
         matches = _matches(self.proposal_matcher, boxes, truth)
@@ -78,7 +85,7 @@ def rcnn(self: Any, proposals: list[Tensor], truths: list[Tensor], classes: list
 def retinanet(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor]) -> Any:
     truths = [target["boxes"] for target in targets]
     if not (_is_usual(self.proposal_matcher) and _can_match(anchors, truths)):
-        return None
+        return _why_not(self.proposal_matcher)
     matches = [_matches(self.proposal_matcher, *pair) for pair in zip(anchors, truths, strict=True)]
     return self.head.compute_loss(targets, outputs, anchors, matches)
 
@@ -102,7 +109,7 @@ def fcos(self: Any, targets: Targets, outputs: Any, anchors: list[Tensor], level
         and len({truth.dtype for truth in truths}) == 1
         and any(counts := [len(truth) for truth in truths])
     ):
-        return None
+        return "the batch has no ground-truth box, or its boxes differ in dtype or shape"
     # The axes are coordinate, image, true box and cell, so that every op runs along the cells.
     cells = torch.stack([each.detach().T for each in anchors], dim=1)[:, :, None]
     points, sides = (cells[:2] + cells[2:]) / 2, cells[2] - cells[0]
@@ -161,7 +168,7 @@ def ssd(self: Any, images: Any, targets: Targets | None) -> Any:
         and type(self.proposal_matcher) is models._utils.SSDMatcher  # or its `super()` could be anything
         and _is_usual(self.proposal_matcher)
     ):
-        return None
+        return _OTHER_SSD if self.training else "only its training step is replaced"
     batch, resized = self.transform(images, targets)
     _require_proper(resized)
     features = self.backbone(batch.tensors)

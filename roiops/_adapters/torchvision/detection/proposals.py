@@ -18,7 +18,7 @@ from roiops._runtime import native, torch_private
 _ANCHORS = "torchvision.models.detection.anchor_utils:AnchorGenerator.forward"
 
 
-def join_levels(logits: list[Tensor], deltas: list[Tensor]) -> tuple[Tensor, Tensor] | None:
+def join_levels(logits: list[Tensor], deltas: list[Tensor]) -> tuple[Tensor, Tensor] | str:
     if not (
         together(*logits, *deltas)
         and all(level.dim() == 4 for level in (*logits, *deltas))
@@ -26,7 +26,7 @@ def join_levels(logits: list[Tensor], deltas: list[Tensor]) -> tuple[Tensor, Ten
         and [(b, 4 * a, h, w) for b, a, h, w in (level.shape for level in logits)]
         == [d.shape for d in deltas]
     ):
-        return None
+        return "the levels' logits and deltas do not match in shape"
     scores, codes = (torch.cat([level.flatten(2).mT for level in each], dim=1) for each in (logits, deltas))
     return scores.reshape(-1, 1), codes.reshape(-1, 4)
 
@@ -91,7 +91,7 @@ def rpn(self: Any, images: Any, features: dict[str, Tensor], targets: Any) -> An
         and candidates.is_usual(self.score_thresh, self.nms_thresh, *most)
         and tensors.are_numbers(self.min_size)
     ):
-        return None
+        return "there are no targets" if self.training and targets is None else candidates.UNUSUAL
     maps, sizes = list(features.values()), images.image_sizes
     logits, deltas = self.head(maps)
     anchors, levels = self.anchor_generator(images, maps), [level.shape[1:].numel() for level in logits]

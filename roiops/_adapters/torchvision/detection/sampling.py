@@ -9,6 +9,8 @@ from torch import Tensor
 from roiops._adapters.serving import together, upload
 from roiops._adapters.torchvision.detection import tensors
 
+UNUSUAL = "the sampler's settings are out of range, or an image has nothing to sample"
+
 
 def is_usual(sampler: Any, labels: list[Tensor]) -> bool:
     return (
@@ -41,9 +43,9 @@ def sample(sampler: Any, labels: Tensor, lengths: list[int]) -> tuple[Tensor, np
     return torch.searchsorted(seen, ranks, right=True) % len(labels), taken
 
 
-def rcnn(self: Any, labels: list[Tensor]) -> list[Tensor] | None:
+def rcnn(self: Any, labels: list[Tensor]) -> list[Tensor] | str:
     if not is_usual(self.fg_bg_sampler, labels):
-        return None
+        return UNUSUAL
     lengths = [len(each) for each in labels]
     places, taken = sample(self.fg_bg_sampler, torch.cat(labels), lengths)
     counts = taken.sum(axis=0).tolist()

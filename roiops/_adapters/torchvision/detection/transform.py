@@ -13,6 +13,7 @@ from roiops._adapters.torchvision.detection import tensors
 from roiops._adapters.torchvision.detection.tensors import Sizes
 
 Record = dict[str, Any]  # an image's targets or detections
+_CANNOT_RESCALE = "the boxes or keypoints are missing, are not floats, or differ in dtype or device"
 
 
 def _can_rescale(records: list[Record]) -> bool:
@@ -90,15 +91,15 @@ def _padded(groups: list[Tensor], multiple: int) -> Tensor:
     return batch
 
 
-def prepare(self: Any, given: Any, targets: Any) -> tuple[Any, list[Record] | None] | None:
+def prepare(self: Any, given: Any, targets: Any) -> tuple[Any, list[Record] | None] | str:
     images = list(given) if isinstance(given, (list, tuple, Tensor)) else []
     if not _can_prepare(self, images):
-        return None
+        return "the images differ in dtype or channels, or do not match image_mean and image_std"
     if targets is not None:
         if not isinstance(targets, (list, tuple)) or len(targets) != len(images):
-            return None
+            return "there is not one target for each image"
         if not _can_rescale(targets := [dict(target.items()) for target in targets]):
-            return None
+            return _CANNOT_RESCALE
     if self.training and self._skip_resize:
         groups = _normalized(self, images, tensors.alike(*images))
         batch = _padded(groups, self.size_divisible)
@@ -116,12 +117,12 @@ def prepare(self: Any, given: Any, targets: Any) -> tuple[Any, list[Record] | No
     return theirs.ImageList(_padded(groups, self.size_divisible), sizes), targets
 
 
-def restore(self: Any, result: list[Record], sizes: Sizes, original_sizes: Sizes) -> list[Record] | None:
+def restore(self: Any, result: list[Record], sizes: Sizes, original_sizes: Sizes) -> list[Record] | str:
     if self.training:
         return result
     known = all(tensors.are_sizes(each, len(result)) for each in (sizes, original_sizes))
     if not known or not _can_rescale(result):
-        return None
+        return _CANNOT_RESCALE if known else "the image sizes are not pairs of positive integers"
     _rescale(result, sizes, original_sizes)
     for found, size in zip(result, original_sizes, strict=True):
         if "masks" in found:
