@@ -17,6 +17,8 @@ _waiting: list[tuple[str, Action, bool]] = []
 def when_imported(name: str, action: Action, changes: ExitStack, stand_in: bool = False) -> None:
     """Until `changes` is closed, calls `action` with this module: now if it is loaded, and whenever it is.
 
+    A module that is half imported, as torchvision is while it imports torch, is left to finish first.
+
     Args:
         stand_in: if the module is missing or fails to load, make an empty one.
     """
@@ -25,7 +27,7 @@ def when_imported(name: str, action: Action, changes: ExitStack, stand_in: bool 
     _waiting.append(entry := (name, action, stand_in))
     changes.callback(_stop_waiting, entry)
     if (module := sys.modules.get(name)) is not None:
-        after_loading(module, lambda: entry in _waiting and action(sys.modules[name]))
+        after_loading(module, lambda: action(sys.modules[name]) if entry in _waiting else None)
 
 
 def _stop_waiting(entry: tuple[str, Action, bool]) -> None:

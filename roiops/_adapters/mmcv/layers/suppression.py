@@ -65,7 +65,7 @@ def batched_nms(
     return torch.cat([boxes[keep], scores[keep, None]], dim=1), keep
 
 
-def _kind(given: Any) -> str | str:
+def _kind(given: Any) -> str | None:
     """A config names the function or holds it."""
     names = vars(sys.modules[MODULE])
     return next((name for name in _KINDS if given == name or given is names[name]), None)
