@@ -138,8 +138,8 @@ def test_scoring_costs_the_same_however_large_val_is(many):
     count, *rounds = plan(5000, steps=1500)
     assert (count, *rounds) == plan(2000, steps=1500) and 200 < count < 1000 and rounds == [[1500], False]
     assert plan(4, steps=1500) == (5, list(range(150, 1501, 150)), False)
-    count, steps, chooses = plan(50, steps=1500)
-    assert (count, steps[-2:], chooses) == (51, [1350, 1500], True) and len(steps) < 10
+    count, steps, chooses = plan(50, steps=3000)
+    assert (count, steps[-2:], chooses) == (51, [2700, 3000], True) and len(steps) < 10
     assert plan(5000, 4)[0] == pytest.approx(4 * plan(5000)[0], rel=0.1)
     assert plan(5000, steps=10**6)[0] < 1000
     assert min(plan(4, steps=1500, method="alternating")[1]) > 1125
