@@ -14,7 +14,8 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 # Machine code runs on later GPUs of the same major version, so 8.0 covers 8.6 and 8.9.
-COMMON_ARCHITECTURES = ("70", "75", "80", "90", "100", "120")
+COMMON_ARCHITECTURES = (70, 75, 80, 90, 100, 120)
+OLDEST = COMMON_ARCHITECTURES[0]
 NAMED_ARCHITECTURES = {
     "Volta": "7.0+PTX",
     "Turing": "7.5+PTX",
@@ -48,18 +49,46 @@ def requested_architectures(text: str) -> list[str]:
     for entry in text.replace(";", " ").replace(",", " ").split():
         match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)*", entry)
         if match is None:
-            sys.exit(f"TORCH_CUDA_ARCH_LIST must hold entries such as 8.0 or 9.0+PTX, got {entry!r}")
-        if int(match[1]) < 7:
+            sys.exit(f"TORCH_CUDA_ARCH_LIST must be all, or entries such as 8.0 or 9.0+PTX, got {entry!r}")
+        if int(match[1]) * 10 < OLDEST:
             sys.exit(f"TORCH_CUDA_ARCH_LIST must hold 7.0 or later, got {entry!r}")
         architectures.append(match[1] + match[2] + ("" if match[3] else "-real"))
     return architectures
 
 
-def default_architectures(nvcc: str) -> list[str]:
-    """The common architectures that this nvcc knows. PTX for 8.0 serves every other GPU after it."""
-    known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
-    numbers = [number for number in COMMON_ARCHITECTURES if f"sm_{number}" in known]
-    return [number if number == "80" else f"{number}-real" for number in numbers]
+def present_gpus() -> set[int]:
+    """The compute capabilities of this machine's GPUs, such as 86. Empty unless the driver names them all."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        answer = subprocess.check_output(query, text=True, timeout=60)
+        return {int(capability.replace(".", "")) for capability in answer.split()}
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return set()
+
+
+def architectures_for(gpus: set[int], known: set[int]) -> list[str]:
+    """Machine code for each GPU, and PTX for the newest, out of the architectures that nvcc knows."""
+    needs_ptx = {}
+    for gpu in sorted(gpus):
+        usable = [number for number in known & {gpu, *COMMON_ARCHITECTURES} if OLDEST <= number <= gpu]
+        if usable:
+            # For a GPU that is newer than nvcc, the driver compiles the PTX of an earlier one.
+            needs_ptx[max(usable)] = gpu not in known or gpu == max(gpus)
+        else:
+            print(f"warning: this nvcc cannot build roiops for the sm_{gpu} GPU here", file=sys.stderr)
+    return [str(number) if ptx else f"{number}-real" for number, ptx in needs_ptx.items()]
+
+
+def choose_architectures(nvcc: str) -> list[str]:
+    """Those that the user names, or else those of this machine's GPUs, or else all the common ones."""
+    listing = subprocess.check_output([nvcc, "--list-gpu-code"], text=True)
+    known = {int(number) for number in re.findall(r"sm_(\d+)", listing)}
+    # PTX for 8.0 serves every later GPU that has no machine code.
+    common = [str(n) if n == 80 else f"{n}-real" for n in COMMON_ARCHITECTURES if n in known]
+    text = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    if text.strip().lower() == "all":
+        return common
+    return requested_architectures(text) or architectures_for(present_gpus(), known) or common
 
 
 class BuildWithCMake(build_ext):
@@ -73,15 +102,15 @@ class BuildWithCMake(build_ext):
             "ROIOPS_CUDA": "ON" if nvcc else "OFF",
         }
         if nvcc:
-            requested = requested_architectures(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
             options["CMAKE_CUDA_COMPILER"] = nvcc
-            options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(requested or default_architectures(nvcc))
+            options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(choose_architectures(nvcc))
         # A cache from an earlier build would name tools in a build environment that pip has since deleted.
         (folder / "CMakeCache.txt").unlink(missing_ok=True)
         definitions = [f"-D{name}={value}" for name, value in options.items()]
         definitions += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         subprocess.run(["cmake", "-G", "Ninja", "-S", ROOT, "-B", folder, *definitions], check=True)
-        subprocess.run(["cmake", "--build", folder], check=True)
+        jobs = os.environ.get("MAX_JOBS")
+        subprocess.run(["cmake", "--build", folder, *(["--parallel", jobs] if jobs else [])], check=True)
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # writing into it would crash a process that has it loaded

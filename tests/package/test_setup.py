@@ -4,15 +4,23 @@ import pytest
 
 import setup
 
+ALL = ["75-real", "80", "90-real"]  # of those that the stand-in for nvcc knows
+
+
+def program(path, script):
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return str(path)
+
 
 @pytest.fixture
 def nvcc(tmp_path, monkeypatch):
-    fake = tmp_path / "nvcc"
-    fake.write_text("#!/bin/sh\necho sm_60 sm_70 sm_75 sm_80 sm_86 sm_90\n")
-    fake.chmod(0o755)
-    monkeypatch.setenv("CUDACXX", str(fake))
+    fake = program(tmp_path / "nvcc", "echo sm_60 sm_75 sm_80 sm_86 sm_87 sm_90")
+    monkeypatch.setenv("CUDACXX", fake)
+    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("ROIOPS_CUDA", raising=False)
-    return str(fake)
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    return fake
 
 
 @pytest.mark.parametrize(
@@ -34,8 +42,40 @@ def test_an_unusable_architecture_is_named(entry):
         setup.requested_architectures(entry)
 
 
-def test_default_architectures_are_those_that_nvcc_knows(nvcc):
-    assert setup.default_architectures(nvcc) == ["70-real", "75-real", "80", "90-real"]
+@pytest.mark.parametrize(
+    ("nvidia_smi", "expected"),
+    [
+        ("echo 8.6", ["86"]),
+        ("echo 9.0; echo 7.5; echo 9.0", ["75-real", "90"]),
+        ("echo 12.0", ["90"]),  # newer than nvcc
+        ("echo 9.0; echo 12.0", ["90"]),
+        ("echo 8.9; echo 9.0", ["80", "90"]),
+        ("echo 6.0; echo 8.0", ["80"]),  # older than roiops
+        ("echo 7.0; echo 8.0", ["80"]),  # older than nvcc
+        ("echo 7.0", ALL),
+        ("true", ALL),
+        ("echo 8.6; echo '[N/A]'", ALL),
+        ("echo 8.6; exit 15", ALL),
+        ("echo NVIDIA-SMI has failed; exit 9", ALL),
+        (None, ALL),
+    ],
+)
+def test_the_default_is_the_gpus_that_are_present(nvcc, tmp_path, nvidia_smi, expected):
+    if nvidia_smi:
+        program(tmp_path / "nvidia-smi", nvidia_smi)
+    assert setup.choose_architectures(nvcc) == expected
+
+
+def test_a_gpu_that_is_left_out_is_named(capsys):
+    assert setup.architectures_for({61, 80}, known={61, 80}) == ["80"]
+    assert "sm_61" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("text", "expected"), [("all", ALL), ("All", ALL), ("7.5", ["75-real"])])
+def test_a_list_overrides_the_gpus_that_are_present(nvcc, tmp_path, monkeypatch, text, expected):
+    program(tmp_path / "nvidia-smi", "echo 8.6")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", text)
+    assert setup.choose_architectures(nvcc) == expected
 
 
 def test_cuda_is_built_when_nvcc_is_found_unless_forced_off(nvcc, monkeypatch):
