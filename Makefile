@@ -1,15 +1,17 @@
-# Every target but gpu-check does its own set-up, in .venv.
+# Every target does its own set-up, and all but wheel and gpu-check do it in .venv.
 PYTHON ?= python3
 PINS ?= torch==2.14.1 torchvision==0.29.1
 OUT ?= results/gpu-check
-# A local build needs one architecture: this machine's, or any if it has no GPU. Set it empty for all.
-TORCH_CUDA_ARCH_LIST ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -xE '[0-9.]+' | sort -u),9.0)
+# With no driver the CUDA kernels are only compiled, and one architecture is enough for that.
+ONE_ARCHITECTURE := $(if $(shell command -v nvidia-smi),,9.0)
+PYTHON_VERSION ?= $(shell "$(PYTHON)" -c 'import sys; print(*sys.version_info[:2], sep=".")')
+WHEEL ?= $(firstword $(shell ls -t dist/roiops-*-cp$(subst .,,$(PYTHON_VERSION))-*.whl 2>/dev/null))
 
 # pip leaves the packages uncompiled, so without a bytecode cache every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
 RUN := PATH="$(CURDIR)/.venv/bin:$$PATH"
-BUILD = $(RUN) ROIOPS_BUILD_DIR=build/core TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)"
+BUILD = $(RUN) ROIOPS_BUILD_DIR=build/core TORCH_CUDA_ARCH_LIST="$(or $(TORCH_CUDA_ARCH_LIST),$(ONE_ARCHITECTURE))"
 CORE := CMakeLists.txt setup.py $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # Python itself is not built with ASan, so the runtime has to be loaded first.
@@ -17,8 +19,8 @@ ASAN = $(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-na
 # Python allocates so often that recording each allocation's stack, and a long quarantine, cost a fifth of the run.
 ASAN_OPTIONS ?= detect_leaks=0:malloc_context_size=0:quarantine_size_mb=32
 
-.PHONY: setup emulators demo test sanitize mutants lint format emulate benchmark package-check wheel-check gpu-check gpu-libraries
-.PHONY: architectures-check clang-check oldest-check aarch64-check mmcv-check mmcv-configs mmcv-benchmark
+.PHONY: setup emulators demo test sanitize mutants lint format emulate benchmark wheel
+.PHONY: wheel-check build-check mmcv-check mmcv-configs mmcv-benchmark gpu-check gpu-libraries
 
 setup: .venv/built
 
@@ -70,26 +72,14 @@ emulate: setup
 benchmark: setup
 	$(RUN) python -m benchmarks $(ARGS)
 
-package-check: setup
-	$(RUN) bash tools/package-check.sh
+wheel:
+	bash tools/wheel.sh $(PYTHON_VERSION)
 
-wheel-check:
-	PYTHON="$(PYTHON)" TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" bash tools/wheel-check.sh $(ARGS)
+wheel-check: setup
+	$(RUN) PYTHON=python bash tools/wheel-check.sh "$(or $(WHEEL),$(error dist/ has no wheel for this Python: run `make wheel`))" $(ARGS)
 
-# This leaves the core built for every default architecture.
-architectures-check: TORCH_CUDA_ARCH_LIST =
-architectures-check: | .venv/installed
-	$(BUILD) ROIOPS_CUDA=1 python setup.py --quiet build_ext --inplace
-	$(RUN) python -m pytest tests/package/test_binary.py
-
-clang-check: setup
-	$(RUN) bash tools/clang-check.sh $(ARGS)
-
-oldest-check:
-	bash tools/oldest-check.sh $(ARGS)
-
-aarch64-check: setup
-	$(RUN) bash tools/aarch64-check.sh $(ARGS)
+build-check: setup
+	$(RUN) bash tools/build-check.sh $(ARGS)
 
 mmcv-check: setup
 	$(RUN) bash tools/mmcv-check.sh $(ARGS)

@@ -68,7 +68,7 @@ def test_the_core_links_neither_torch_nor_a_cuda_library(needed):
     assert [name for name in needed if re.search("torch|c10|cuda", name)] == []
 
 
-def test_its_openmp_runtime_starts_as_many_threads_as_torch_allows(needed):
+def test_it_starts_as_many_threads_as_torch_allows_and_shares_them(needed):
     if not any("omp" in name for name in needed):
         pytest.skip("built without OpenMP")
     script = """
@@ -79,8 +79,13 @@ torch.set_num_threads(3)
 before = set(os.listdir("/proc/self/task"))
 roiops.box_iou(boxes, boxes)
 print(len(set(os.listdir("/proc/self/task")) - before))
+torch.ones(1 << 20).exp()
+print(len(set(os.listdir("/proc/self/task")) - before))
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["2"]
+    ours, with_torchs = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert ours == "2"
+    if any("gomp" in name for name in needed):  # Clang's libomp has a pool of its own
+        assert with_torchs == "2"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors have one instruction set")
