@@ -19,6 +19,7 @@ from detector.atomic import write_atomically
 from detector.data.images import as_pixels, read_image
 from detector.data.images.intensity import Intensity, to_8_bits
 from detector.errors import DetectorError
+from detector.extras import install_command
 
 SIDE = 500  # images are searched at this long side, as in R-CNN, so the cost is the same for all
 _MIN_SIDE = 8
@@ -56,12 +57,12 @@ def _opencv() -> Any:
         import cv2
     except ImportError as error:
         raise DetectorError(
-            "selective search needs OpenCV: pip install 'roiops[selective-search]'"
+            f"selective search needs OpenCV: {install_command('selective-search')}"
         ) from error
     if not hasattr(getattr(cv2, "ximgproc", None), "segmentation"):
         raise DetectorError(
             "this OpenCV lacks the contrib modules that selective search needs: uninstall every opencv-* "
-            "package, then pip install 'roiops[selective-search]'"
+            f"package, then {install_command('selective-search')}"
         )
     return cv2
 

@@ -12,6 +12,7 @@ from importlib import import_module
 
 from detector.cli.arguments import build_parser
 from detector.errors import DetectorError
+from detector.extras import install_command
 from detector.text import printable_lines
 
 
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         import_module(f"{__name__}.{args.module}").run(args)
         sys.stdout.flush()
     except ModuleNotFoundError as error:
-        return _fail(f"{error}; install the detector's libraries with: pip install 'roiops[detector]'")
+        return _fail(f"{error}; install the detector's libraries with: {install_command('detector')}")
     except BrokenPipeError:  # as in `rcnn inspect DATA | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

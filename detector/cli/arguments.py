@@ -1,8 +1,9 @@
 """Each command's arguments, apart from its work, so that `--help` imports nothing heavy."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import Action, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from detector.model.config import DEFAULT_PROBE, POOLERS, ModelConfig
 from detector.training.config import DEFAULT_TRAINING, METHODS, TrainConfig
@@ -14,9 +15,18 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 Add = Callable[..., object]  # a parser's `add_argument`
 
 
+class _Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from roiops import __version__  # here, because it imports torch
+
+        print(f"rcnn, of roiops {__version__}")
+        parser.exit()
+
+
 def build_parser() -> ArgumentParser:
     """The parser of all commands. It sets `module` to the name of the one that does the work."""
     parser = ArgumentParser(prog="rcnn", description="Train, score and run a Fast or Faster R-CNN.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     for module, (arguments, summary) in COMMANDS.items():
         name = "eval" if module == "evaluate" else module

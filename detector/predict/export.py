@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.errors import DetectorError
+from detector.extras import install_command
 from detector.model.rcnn import RCNN, FasterRCNN
 from detector.predict.counting import chosen, merged, reaching, reported, within_limit
 from detector.predict.crowds import Search
@@ -73,7 +74,7 @@ def to_onnx(model: RCNN, scale: Scale, max_proposals: int) -> "ModelProto":
     try:
         import onnxscript
     except ModuleNotFoundError as error:
-        raise DetectorError(f"{error}; export needs it: pip install 'roiops[onnx]'") from error
+        raise DetectorError(f"{error}; export needs it: {install_command('onnx')}") from error
 
     inputs = model.config.inputs
     scale = scale or (1.0 if inputs.fixed_scale else "fit")

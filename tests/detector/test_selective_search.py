@@ -70,5 +70,5 @@ def test_a_sliver_of_one_colour_is_one_box(size):
 @pytest.mark.parametrize("opencv", [None, SimpleNamespace()], ids=["absent", "without contrib"])
 def test_the_error_names_the_extra(monkeypatch, opencv):
     monkeypatch.setitem(sys.modules, "cv2", opencv)
-    with pytest.raises(DetectorError, match=r"roiops\[selective-search\]"):
+    with pytest.raises(DetectorError, match="pip install opencv-contrib-python-headless"):
         search_all([])

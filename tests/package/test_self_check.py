@@ -1,6 +1,9 @@
 """`python -m roiops`."""
 
+import pytest
+
 import roiops
+from detector.cli import main as rcnn
 from roiops.__main__ import main
 from roiops._runtime import native
 from roiops._samples import samples
@@ -20,3 +23,10 @@ def test_a_mismatch_fails_it(monkeypatch, capsys):
     assert {line.split()[1] for line in capsys.readouterr().out.splitlines() if "FAILED" in line} == {
         "box_iou"
     }
+
+
+@pytest.mark.parametrize("command", [main, rcnn])
+def test_both_commands_print_the_version(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        command(["--version"])
+    assert capsys.readouterr().out.endswith(f"roiops {roiops.__version__}\n")
