@@ -31,6 +31,16 @@ ROIOPS_INLINE PlaneView<T> view_of(const Level& level, int image, int channel, S
           level.channel_stride};
 }
 
+// This is out of line, so that the rarer element types and both passes share one copy. The call costs a RoI
+// with one channel up to 3%, so float32 does not take it.
+template <class Op, class AnyRoi>
+__attribute__((flatten, noinline)) size_t describe_finite(const Op& given_op, const AnyRoi& given_roi,
+                                                          Footprint& footprint, Scratch& records) {
+  const Op op = given_op;
+  const AnyRoi roi = given_roi;
+  return op.describe(roi, footprint, records);
+}
+
 // Returns where the RoI's record ends, which is `at` if it has none.
 template <class T, class Op>
 ROIOPS_INLINE size_t describe_roi(const PoolingCall& call, const Op& op, int64_t index, Footprint& footprint,
@@ -38,7 +48,10 @@ ROIOPS_INLINE size_t describe_roi(const PoolingCall& call, const Op& op, int64_t
   const Pooling& p = call.problem;
   const auto roi = Op::read(p, index);
   footprint = {index, roi.finite ? roi.level : -1, roi.image, {}, at, 0, 0};
-  if (roi.finite) return op.describe(roi, footprint, records);
+  if (roi.finite) {
+    if constexpr (std::is_same_v<T, float>) return op.describe(roi, footprint, records);
+    return describe_finite(op, roi, footprint, records);
+  }
   if (!call.backward) {
     for (T *out = pooled_of<T>(p, index, 0), *end = pooled_of<T>(p, index + 1, 0); out != end; ++out)
       *out = narrow<T>(NAN);
@@ -48,10 +61,11 @@ ROIOPS_INLINE size_t describe_roi(const PoolingCall& call, const Op& op, int64_t
 }
 
 // This is out of line, so that all element types share one copy for channel blocks. The local copies cannot
-// alias the op's stores, and so can stay in registers.
+// alias the op's stores, and so can stay in registers. The alignment keeps its speed the same wherever the
+// linker puts it.
 template <bool kBackward, class Op, class View, class Bins>
-__attribute__((flatten, noinline)) void run_part(const Op& given_op, const View& given_view,
-                                                 const Part& given_part, const Bins& bins) {
+__attribute__((flatten, noinline, aligned(64))) void run_part(const Op& given_op, const View& given_view,
+                                                              const Part& given_part, const Bins& bins) {
   const Op op = given_op;
   const View view = given_view;
   const Part part = given_part;
