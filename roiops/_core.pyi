@@ -11,6 +11,7 @@ class _Cpu(Protocol):
 class _Cuda(Protocol):
     version: str
     architectures: str
+    def probe(self) -> tuple[int, str, int]: ...
     def select_pooling_path(self, name: str) -> None: ...
 
 cpu: _Cpu

@@ -3,7 +3,7 @@
 import torch
 
 from roiops import __version__, reference
-from roiops._runtime import native
+from roiops._runtime import gpus, native
 from roiops._runtime.transforms import each_tensor
 from roiops._samples import results, samples
 
@@ -27,11 +27,6 @@ def _failures(device: str) -> dict[str, str]:
     return failures
 
 
-def _architecture(entry: str) -> str:
-    number, _, real = entry.partition("-")
-    return f"sm_{number}" if real else f"sm_{number}+PTX"
-
-
 def check() -> int:
     """Prints the report, and returns the exit status."""
     cpu, cuda = native.core.cpu, native.core.cuda
@@ -41,15 +36,19 @@ def check() -> int:
     if cuda is None:
         print("CUDA: not built")
     else:
-        architectures = ", ".join(map(_architecture, cuda.architectures.split()))
-        print(f"CUDA: built with nvcc {cuda.version} for {architectures}")
-    gpus = range(torch.cuda.device_count())
-    print(f"GPUs: {', '.join(torch.cuda.get_device_name(index) for index in gpus) or 'none'}")
-    if gpus and cuda is None:
-        print("The GPUs are not checked. To use them, reinstall with nvcc on PATH and ROIOPS_CUDA=1.")
+        print(f"CUDA: built with nvcc {cuda.version} for {gpus.architectures(cuda)}")
+    # Where torch's own CUDA is too new for the driver, it counts GPUs that it cannot use.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    names = [torch.cuda.get_device_name(index) for index in range(count)]  # this initialises CUDA
+    print(f"GPUs: {', '.join(names) or 'none'}")
+    problems = {f"cuda:{index}": native.gpu_problem(index) for index in range(count)}
     failed = False
-    for device in ["cpu", *(f"cuda:{index}" for index in gpus if cuda is not None)]:
+    for device in ["cpu", *(device for device, problem in problems.items() if not problem)]:
         for name, failure in _failures(device).items():
             print(f"{device:8}{name:27}{f'FAILED: {failure}' if failure else 'ok'}")
             failed |= bool(failure)
+    for device, problem in problems.items():
+        if problem:
+            print(f"{device:8}CANNOT BE USED: {problem}")
+            failed |= cuda is not None and not torch.version.hip  # otherwise no kernels were meant for it
     return int(failed)

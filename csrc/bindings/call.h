@@ -87,13 +87,16 @@ class Call {
   template <class Kernel>
   void enqueue(Kernel kernel) const {
     py::list scratch;  // once freed, torch reuses it only for later work on the same stream
-    cuda::Queue queue{emulated_stream, false, [&](size_t bytes) {
-                        const py::gil_scoped_acquire locked;
-                        const py::object block =
-                            first_.object.attr("new_empty")(bytes, "dtype"_a = torch.attr("uint8"));
-                        scratch.append(block);
-                        return block.cast<Tensor>().data();
-                      }};
+    auto allocate = [&](size_t bytes) {
+      const py::gil_scoped_acquire locked;
+      const py::object block = first_.object.attr("new_empty")(bytes, "dtype"_a = torch.attr("uint8"));
+      scratch.append(block);
+      return block.cast<Tensor>().data();
+    };
+    const auto call = [](void* context, size_t bytes) -> void* {
+      return (*static_cast<decltype(allocate)*>(context))(bytes);
+    };
+    cuda::Queue queue{emulated_stream, false, {call, &allocate}};
     queue.ordered = torch.attr("are_deterministic_algorithms_enabled")().cast<bool>();
     if (!emulated_stream && exchange->current_stream(kCuda, first_.device_index, &queue.stream) != 0) {
       throw py::error_already_set();

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "bindings/call.h"
+#include "common/probe.h"
 #include "cpu/instruction_sets.h"
 
 namespace roiops::bindings {
@@ -58,6 +59,10 @@ void describe_build(py::module_& module) {
   py::module_ cuda = module.def_submodule("cuda");
   cuda.attr("version") = ROIOPS_CUDA_VERSION;
   cuda.attr("architectures") = ROIOPS_CUDA_ARCHITECTURES;
+  cuda.def("probe", [] {
+    const cuda::Probe found = cuda::probe();
+    return py::make_tuple(found.error, found.description, found.driver_version);
+  });
   const auto select = [](const std::string& name) {
     using Path = cuda::PoolingPath;
     cuda::pooling_path = name == "blocks"     ? Path::kBlocks

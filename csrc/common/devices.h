@@ -4,7 +4,6 @@
 #include <stddef.h>
 
 #include <atomic>
-#include <functional>
 
 namespace roiops::cpu {
 
@@ -24,7 +23,13 @@ namespace roiops::cuda {
 using Stream = void*;
 
 // Gives memory, aligned to 16 bytes, that lasts until the stream has done what the call queues.
-using Allocate = std::function<void*(size_t bytes)>;
+// It is no std::function, because nvcc would parse that header again for every file and architecture.
+struct Allocate {
+  void* (*function)(void* context, size_t bytes);
+  void* context;
+
+  void* operator()(size_t bytes) const { return function(context, bytes); }
+};
 
 struct Queue {
   Stream stream;

@@ -11,11 +11,15 @@
 
 #include <type_traits>
 
+// CUDA's headers for 16-bit floats take longer to parse than many kernels take to compile, so the conversions
+// below name their instructions. Only GPUs before sm_80, which have none for bfloat16, need a header.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#include <cuda_bf16.h>
+#endif
+
 // Shared functions are always inlined. An out-of-line copy made while compiling for AVX-512 could
 // otherwise be the one that the linker keeps for every instruction set.
 #ifdef __CUDACC__
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 #define ROIOPS_INLINE __host__ __device__ __forceinline__
 #else
 #define ROIOPS_INLINE inline __attribute__((always_inline))
@@ -78,7 +82,9 @@ ROIOPS_INLINE float widen(BFloat16 value) { return bit_cast<float>(uint32_t{valu
 
 ROIOPS_INLINE float widen(Half value) {
 #ifdef __CUDA_ARCH__
-  return __half2float(__ushort_as_half(value.bits));
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
 #else
   const uint32_t sign = (value.bits & 0x8000u) << 16, rest = value.bits & 0x7fffu;
   const uint32_t subnormal = bit_cast<uint32_t>(static_cast<float>(rest) * 0x1p-24f);
@@ -89,7 +95,9 @@ ROIOPS_INLINE float widen(Half value) {
 
 ROIOPS_INLINE Half round_to_half(float value) {
 #ifdef __CUDA_ARCH__
-  return {__half_as_ushort(__float2half_rn(value))};
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return {bits};
 #else
   const uint32_t bits = bit_cast<uint32_t>(value), rest = bits & 0x7fffffffu;
   // The last bit of 0.5 is worth 2^-24, as is a subnormal half's, so the addition does the rounding.
@@ -101,7 +109,11 @@ ROIOPS_INLINE Half round_to_half(float value) {
 }
 
 ROIOPS_INLINE BFloat16 round_to_bfloat16(float value) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  uint16_t bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return {bits};
+#elif defined(__CUDA_ARCH__)
   // CUDA 11.8 has no __bfloat16_as_ushort before sm_80.
   return {__nv_bfloat16_raw(__float2bfloat16_rn(value)).x};
 #else

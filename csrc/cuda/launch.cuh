@@ -4,9 +4,6 @@
 #include <assert.h>
 #include <cuda_runtime.h>
 
-#include <stdexcept>
-#include <string>
-
 #include "common/devices.h"
 #include "common/scalar.h"
 
@@ -28,27 +25,9 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
 
 __device__ __forceinline__ int64_t flat_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
-inline std::string advice_for(cudaError_t error) {
-  switch (error) {
-    case cudaErrorInsufficientDriver:
-    case cudaErrorCallRequiresNewerDriver:
-    case cudaErrorUnsupportedPtxVersion:
-      return ". The NVIDIA driver is older than CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
-             std::to_string(CUDART_VERSION % 1000 / 10) +
-             ", which roiops was built with: update the driver, or reinstall roiops with an older nvcc";
-    case cudaErrorNoKernelImageForDevice:
-      return ". roiops was not built for this GPU: reinstall it with TORCH_CUDA_ARCH_LIST set to the GPU's "
-             "compute capability";
-    default:
-      return "";
-  }
-}
-
-inline void check(cudaError_t error) {
-  if (error == cudaSuccess) return;
-  throw std::runtime_error(std::string("CUDA error in roiops: ") + cudaGetErrorString(error) +
-                           advice_for(error));
-}
+// These throw. They are in errors.cu, so that no other file has to parse the standard library's strings.
+void check(cudaError_t error);
+[[noreturn]] void refuse(const char* reason);
 
 inline int device_attribute(cudaDeviceAttr attribute) {
   int device, value;
@@ -62,10 +41,7 @@ template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Stream stream,
             const Arguments&... arguments) {
   if (blocks == 0) return;
-  if (blocks > INT32_MAX) {
-    throw std::invalid_argument("the input needs " + std::to_string(blocks) +
-                                " CUDA blocks, and the limit is 2^31 - 1");
-  }
+  if (blocks > INT32_MAX) refuse("the input needs more than 2^31 - 1 CUDA blocks");
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = dim3(threads);

@@ -1,5 +1,6 @@
 """Which calls an adapter takes, and how small values reach the device."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -7,10 +8,28 @@ from torch import Tensor
 
 from roiops._runtime import checks, native, torch_private
 
+_told: set[str] = set()
+
+
+@torch_private.constant_to_dynamo
+@torch_private.hidden_from_dynamo
+def serves_gpu(index: int) -> bool:
+    """Whether our kernels can run on this GPU. If they cannot, the user is told why, once."""
+    problem = native.gpu_problem(index)
+    if problem and problem not in _told:
+        _told.add(problem)
+        warnings.warn(
+            f"{problem} On this GPU each patched library runs its own ops, and compiled ops that "
+            "it lacks run on the CPU.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return not problem
+
 
 def on_our_devices(*tensors: Tensor) -> bool:
     for tensor in tensors:
-        if not (tensor.is_cpu or (tensor.is_cuda and native.has_cuda())) or tensor.is_quantized:
+        if not (tensor.is_cpu or (tensor.is_cuda and serves_gpu(tensor.device.index))) or tensor.is_quantized:
             return False
     return True
 

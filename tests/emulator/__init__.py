@@ -37,6 +37,7 @@ def controls() -> ctypes.CDLL:
     library.emulator_last_stream.restype = ctypes.c_void_p
     library.run_planted_fault.restype = ctypes.c_char_p
     library.emulator_can_detect_races.restype = ctypes.c_bool
+    library.emulator_is_undisturbed.restype = ctypes.c_bool
     return library
 
 

@@ -70,7 +70,8 @@ Order order = Order::kForward;
 std::minstd_rand shuffler;
 int multiprocessors = 1, l2_bytes = 0;
 bool detects_races = false;
-cudaError_t next_error = cudaSuccess;
+cudaError_t next_error = cudaSuccess, last_error = cudaSuccess;
+cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 cudaStream_t last_stream = nullptr;
 void (*observer)(const void* kernel, const char* name) = nullptr;  // is given one of the two
 std::string failure;
@@ -316,6 +317,19 @@ cudaError_t cudaMemsetAsync(void* data, int byte, size_t count, cudaStream_t str
   return cudaSuccess;
 }
 
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, emulator::capture_mode);
+  return cudaSuccess;
+}
+
+// Loading a kernel fails as its launch would. It acts as if a graph were being captured.
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) {
+  if (emulator::capture_mode != cudaStreamCaptureModeRelaxed) return cudaErrorStreamCaptureUnsupported;
+  return emulator::last_error = std::exchange(emulator::next_error, cudaSuccess);
+}
+
+cudaError_t cudaGetLastError() { return std::exchange(emulator::last_error, cudaSuccess); }
+
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   *value = attribute == cudaDevAttrMultiProcessorCount ? emulator::multiprocessors : emulator::l2_bytes;
   return cudaSuccess;
@@ -369,6 +383,9 @@ void emulator_set_device(int multiprocessors, int l2_bytes) {
 
 bool emulator_can_detect_races() { return emulator::kInstrumented; }
 void emulator_detect_races(bool on) { emulator::detects_races = on; }
+bool emulator_is_undisturbed() {
+  return emulator::last_error == cudaSuccess && emulator::capture_mode == cudaStreamCaptureModeGlobal;
+}
 void emulator_fail_next_launch(int error) { emulator::next_error = static_cast<cudaError_t>(error); }
 void* emulator_last_stream() { return emulator::last_stream; }
 void emulator_observe(decltype(emulator::observer) observer) { emulator::observer = observer; }

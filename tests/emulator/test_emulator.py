@@ -144,13 +144,17 @@ def test_the_sanitizers_see_inside_kernels(backend, fault, report):
 
 
 @on_emulator
-@pytest.mark.parametrize(
-    ("error", "advice"), [(35, "driver is older than CUDA 13.0"), (209, "TORCH_CUDA_ARCH_LIST")]
-)
-def test_launch_errors_say_what_to_do(backend, error, advice):
-    emulator.controls().emulator_fail_next_launch(error)
-    with pytest.raises(RuntimeError, match=advice):
+def test_a_failed_launch_raises(backend):
+    emulator.controls().emulator_fail_next_launch(719)
+    with pytest.raises(RuntimeError, match="CUDA error in roiops: an error that a test asked for"):
         roiops.box_iou(torch.ones(1, 4), torch.ones(1, 4))
+
+
+@pytest.mark.parametrize("error", [0, 209])
+def test_the_probe_reports_an_error_and_leaves_no_trace(error):
+    emulator.controls().emulator_fail_next_launch(error)
+    assert emulator.core().cuda.probe()[::2] == (error, 12040)
+    assert emulator.controls().emulator_is_undisturbed()
 
 
 def test_scripts_run_on_the_emulated_kernels_with_their_arguments(tmp_path):

@@ -174,7 +174,11 @@ def test_an_anchor_generator_does_not_wait(cuda):
 
 @each_registered_op
 def test_a_cpu_build_says_how_to_get_cuda(cuda, name):
-    with mock.patch.object(native.core, "cuda", None), pytest.raises(RuntimeError, match="ROIOPS_CUDA=1"):
+    with (
+        mock.patch.object(native.core, "cuda", None),
+        mock.patch.object(native, "_gpu_problems", {}),
+        pytest.raises(RuntimeError, match="ROIOPS_CUDA=1"),
+    ):
         run_sample(name, moved(SAMPLES[name][0], cuda))
 
 

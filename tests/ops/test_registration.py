@@ -177,16 +177,6 @@ def test_a_freed_tensor_is_refused_before_torch_touches_it(each_device, name):
 
 
 @on("cpu", fixture="device_backend")
-def test_a_cpu_build_says_how_to_get_cuda(device_backend):
-    tensor = mock.Mock(is_cpu=False, is_cuda=True, device=torch.device("cuda", 0))
-    with (
-        mock.patch.object(native.core, "cuda", None),
-        pytest.raises(RuntimeError, match=r"nvcc.*ROIOPS_CUDA=1"),
-    ):
-        native.device_guard(tensor)
-
-
-@on("cpu", fixture="device_backend")
 def test_other_devices_are_refused(device_backend):
     tensor = mock.Mock(is_cpu=False, is_cuda=False, device=torch.device("mps"))
     with pytest.raises(ValueError, match=r"CPU or on CUDA.*mps"):

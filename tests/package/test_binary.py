@@ -49,7 +49,7 @@ def test_kernel_names_hold_op_and_direction(kernels):
         folder.name for folder in (Path(roiops.__file__).parent / "_ops").iterdir() if folder.is_dir()
     ]
     ops = "|".join([*families, *roiops.__all__, *dir(native.core)])
-    pattern = rf"\d({ops})_(forward|backward|transpose)"
+    pattern = rf"\d({ops})_(forward|backward|transpose)|never_launched"
     assert [name for name, *_ in kernels if not re.search(pattern, name)] == []
 
 

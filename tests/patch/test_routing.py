@@ -1,7 +1,6 @@
 """Which calls reach our ops, and that each gives torchvision's result."""
 
 from contextlib import nullcontext
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -13,9 +12,7 @@ from torchvision import ops, tv_tensors
 from torchvision.ops import batched_nms, nms, roi_align, roi_pool
 
 from roiops import patch_torchvision
-from roiops._adapters import serving
 from roiops._ops.pooling import shared as _pooling
-from roiops._runtime import native
 from tests.patch.helpers import assert_near, libraries, profiled, random_boxes
 
 RAW = torch.ops.torchvision
@@ -264,13 +261,6 @@ def test_a_dispatch_mode_works_during_and_after_the_patch(pool, autocast):
         with patch_torchvision():
             assert_near(call(), expected)
         assert torch.equal(call(), expected)
-
-
-@pytest.mark.parametrize("built", [None, object()])
-def test_cuda_is_served_only_by_a_build_that_has_it(built, monkeypatch):
-    monkeypatch.setattr(native, "core", SimpleNamespace(cuda=built))
-    tensor = SimpleNamespace(is_cpu=False, is_cuda=True, is_quantized=False)
-    assert serving.on_our_devices(tensor) == (built is not None and not torch.version.hip)
 
 
 @pytest.mark.parametrize("pool", [roi_align, roi_pool])

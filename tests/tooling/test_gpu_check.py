@@ -73,7 +73,7 @@ def test_the_sanitizers_script_launches_every_kernel(device):
     assert len(defined) == sources.count("__global__")
     with emulator.emulated("random", device):
         launched = {name for _, launch in kernels.launches("cpu") for name in emulator.paths_in(launch)}
-    assert launched - {"memset"} == set(defined)
+    assert launched - {"memset"} == set(defined) - {"never_launched"}
 
 
 @pytest.fixture

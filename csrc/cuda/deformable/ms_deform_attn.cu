@@ -1,6 +1,4 @@
 // The points of deformable attention, for the kernels in sampling.cuh and backward.cuh.
-#include <algorithm>
-
 #include "cuda/deformable/backward.cuh"
 
 namespace roiops::cuda {
@@ -13,7 +11,7 @@ struct AttentionPoints {
   LevelSource source;
 
   explicit AttentionPoints(const Attention& p) : p(p), source{{}, p.level_count, p.shapes, p.starts} {
-    std::copy_n(p.levels, p.level_count, source.levels);
+    for (int i = 0; i < p.level_count; ++i) source.levels[i] = p.levels[i];
   }
 
   ROIOPS_INLINE int per_query() const { return p.points; }

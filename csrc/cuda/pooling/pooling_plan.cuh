@@ -8,6 +8,8 @@
 // rises until they do not. The parts depend only on the counts, so the sums are the same in every run.
 #pragma once
 
+#include <utility>
+
 #include "cuda/pooling/pooling.cuh"
 #include "cuda/scratch.cuh"
 
@@ -187,7 +189,7 @@ Tiling plan_tiles(const Pooling& p, const Op& op, const TileDesign& design, Side
                 blocks_per_tile = bins * ceil_div(p.channels, design.channels_per_block),
                 patches = p.roi_count * design.patches.count.value;
   if (greater(patches, tiles * p.images) > INT32_MAX)
-    throw std::invalid_argument("the backward pass has more than 2^31 - 1 tiles, or patches of bins");
+    refuse("the backward pass has more than 2^31 - 1 tiles, or patches of bins");
   tiling.tiles = Divisor::of(tiles), tiling.tile_count = tiles * p.images;
   tiling.bins = Divisor::of(bins), tiling.blocks_per_tile = Divisor::of(blocks_per_tile);
   tiling.channels_per_block = design.channels_per_block;

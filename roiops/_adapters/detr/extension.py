@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from roiops._adapters import serving
+from roiops._adapters.cpu_fallback import with_cpu_fallback
 from roiops._ops.deformable.ms_deform_attn import backward_op, forward_op, ms_deform_attn_in_torch
 
 
@@ -36,9 +37,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ms_deform_attn_forward": forward,
     "ms_deform_attn_backward": backward,
 }
+_STANDING_IN = {name: with_cpu_fallback(ours) for name, ours in FUNCTIONS.items()}
 
 
 def find(name: str) -> Callable[..., Any]:
     if name not in FUNCTIONS:
         raise AttributeError(f"roiops stands in for this compiled module, and does not have {name!r}")
-    return FUNCTIONS[name]
+    return _STANDING_IN[name]

@@ -39,13 +39,10 @@ struct uint3 {
 extern const uint3 threadIdx asm("emulator_thread_index"), blockIdx asm("emulator_block_index");
 extern const uint3 blockDim asm("emulator_block_size"), gridDim asm("emulator_grid_size");
 
-enum cudaError_t {
+enum cudaError_t : int {
   cudaSuccess = 0,
-  cudaErrorInsufficientDriver = 35,
-  cudaErrorCallRequiresNewerDriver = 36,
-  cudaErrorNoKernelImageForDevice = 209,
-  cudaErrorUnsupportedPtxVersion = 222,
   cudaErrorLaunchFailure = 719,
+  cudaErrorStreamCaptureUnsupported = 900,
 };
 
 using cudaStream_t = struct CUstream_st*;
@@ -62,6 +59,13 @@ cudaError_t cudaMemsetAsync(void* data, int byte, size_t count, cudaStream_t str
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrL2CacheSize };
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
+struct cudaFuncAttributes {};
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*kernel)());
+cudaError_t cudaGetLastError();
+inline cudaError_t cudaDriverGetVersion(int* version) { return *version = 12040, cudaSuccess; }
 
 namespace emulator {
 

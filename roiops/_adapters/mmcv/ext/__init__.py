@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from roiops._adapters import MMCV_OPS
+from roiops._adapters.cpu_fallback import with_cpu_fallback
 from roiops._adapters.mmcv.conventions import lacking
 from roiops._adapters.mmcv.ext import (
     attention,
@@ -39,7 +40,7 @@ KERNELS = _public(suppression, pooling, attention, deform_conv, focal_loss)
 # These are made of torch's ops.
 _FORMULAS = _public(masked_conv, softmax_focal_loss, sync_bn, vertices)
 _SERVED = {
-    **KERNELS,
+    **{name: with_cpu_fallback(ours) for name, ours in KERNELS.items()},
     **_FORMULAS,
     **dict.fromkeys(["get_compiler_version", "get_compiling_cuda_version"], get_compiler_version),
 }
