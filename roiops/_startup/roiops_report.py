@@ -8,6 +8,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 
 RECORD, COUNT = 512, 8  # in bytes
 # Any other outcome is the reason why a call went to the original.
@@ -71,8 +72,7 @@ def print_at_exit(folder: str) -> None:
 
 
 def _print(folder: str, process: int) -> None:
-    import shutil  # not before the script, whose own modules may have the names of those that it imports
-
+    """It imports nothing: that may call `eval`, after which Python forgets to exit by Ctrl-C's signal."""
     if os.getpid() != process:  # a fork inherits the handler
         return
     counts: Counter[tuple[str, str]] = Counter()
@@ -81,5 +81,7 @@ def _print(folder: str, process: int) -> None:
             while record := file.read(RECORD):
                 name, _, outcome = record[COUNT:].rstrip(b"\0").decode(errors="ignore").partition("\n")
                 counts[name, outcome] += int.from_bytes(record[:COUNT], sys.byteorder)
+        os.unlink(entry)
     print(Report.of(+counts), file=sys.__stderr__)  # the script may have redirected `sys.stderr`
-    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # a child that is still running may have added a file
+        os.rmdir(folder)

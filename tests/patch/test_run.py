@@ -95,6 +95,8 @@ def test_a_python_without_roiops_is_unharmed(python, tmp_path):
 def test_the_report_says_that_nothing_was_called(python, tmp_path):
     nothing = "No function that roiops replaces was called, so it changed nothing.\n"
     assert python(*RUN, "--report", "-c", "pass") == (0, "", nothing)
+    status, _, errors = python(*RUN, "--report", "-c", "raise KeyboardInterrupt")
+    assert status == -signal.SIGINT and errors.endswith(nothing)
     assert not list(tmp_path.iterdir())
 
 
