@@ -1,4 +1,7 @@
 // Kernels with known faults, to show that the emulator finds them.
+#include <stdexcept>
+#include <string>
+
 #include "cuda/launch.cuh"
 
 namespace {
