@@ -87,15 +87,11 @@ def resume_run(folder: Path, root: Path | None, options: Options) -> Setup:
         name: options[name] for name in ("split", "encoding") if name in options
     }  # the digest checks
     used = vars(model.config) | vars(schedule) | {"init": None, "no_hold_out": True} | settings
-    changes = [
-        f"--{name.replace('_', '-')} {used[name]}, not {value}"
-        for name, value in options.items()
-        if value != used[name]
-    ]
+    changes = [_difference(name, used[name], value) for name, value in options.items() if value != used[name]]
     if settings["processes"] != place()[1]:
-        changes.append(f"{settings['processes']} processes, not {place()[1]}")
+        changes.append(f"with {settings['processes']} processes, not {place()[1]}")
     if changes:
-        raise DetectorError(f"{refusal}: it was started with {'; '.join(changes)}")
+        raise DetectorError(f"{refusal}: it was started {'; '.join(changes)}")
     root, split = root or Path(settings["data"]), settings["split"]
     encoding = settings.get("encoding", decode_as_begun)
     if run_version(settings) == 1:
@@ -113,6 +109,15 @@ def resume_run(folder: Path, root: Path | None, options: Options) -> Setup:
     torch.set_num_threads(settings["threads"])  # they decide the order in which torch sums
     say(f"resuming after step {run.step} of {schedule.steps}")
     return _divided(run, model, schedule, dataset, val)
+
+
+def _difference(name: str, used: object, given: object) -> str:
+    """How a run was started, in the options' own spelling."""
+    option = "--no-flips" if name == "flips" else f"--{name.replace('_', '-')}"
+    if used is None or isinstance(given, bool):
+        return f"without {option}"
+    used, given = ("none" if value == "" else value for value in (used, given))
+    return f"with {option} {used}, not {given}"
 
 
 def _divided(run: Run, model: RCNN, schedule: TrainConfig, whole: Dataset, val: Dataset | None) -> Setup:

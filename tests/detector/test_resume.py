@@ -130,7 +130,8 @@ def test_an_unfinished_run_is_kept_from_mistakes(rcnn, data, tmp_path, stops):
 
     assert "--resume" in refused(data, *SCRATCH)
     assert "--steps 8, not 9" in refused("--resume", "--steps", 9)
-    assert "--amp False, not True" in refused("--resume", "--amp")
+    assert "started without --amp; without --no-flips" in refused("--resume", "--amp", "--no-flips")
+    assert "started with --probe none, not resnet18" in refused("--resume", "--probe", "resnet18")
     assert "have changed" in refused("--resume", "--split", "test")
     assert "nothing to resume" in refused(data, "--resume", out=tmp_path / "typo")
     with claimed(out):
