@@ -11,6 +11,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from detector.evaluate.report import Evaluation
+from detector.predict.fonts import font_families
 from detector.text import printable
 
 MAX_NAMED = 20  # classes in the legend: ten colours, solid and dashed
@@ -23,7 +24,8 @@ Draw = Callable[[Figure, Evaluation, str], None]
 def render(draw: Draw, result: Evaluation, split: str, kind: str, creator: str) -> bytes:
     """A "png", "svg" or "pdf" file that names its `creator` near its start or its end."""
     file = io.BytesIO()
-    with rc_context(PLAIN_TEXT), warnings.catch_warnings():  # type: ignore[arg-type]
+    fonts = {} if kind == "svg" else {"font.family": font_families(list(result.ap50))}  # SVG holds text
+    with rc_context(PLAIN_TEXT | fonts), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(8, 5), layout="constrained")
         draw(figure, result, printable(split))

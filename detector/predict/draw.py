@@ -7,10 +7,10 @@ from functools import lru_cache
 from itertools import product
 
 import numpy as np
-from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from detector.predict.fonts import font_file
 from detector.text import printable
 
 MIN_FONT = 9
@@ -36,8 +36,10 @@ def draw_detections(image: Image.Image, found: dict[str, Tensor], classes: Seque
         taken.add(box, MAX_HIDDEN * area)
     for i, (left, top, _, bottom) in enumerate(outlines.tolist()):
         score = f" {float(found['scores'][i]):.2f}" if "scores" in found else ""
-        caption, line = printable(classes[labels[i] - 1]) + score, int(lines[i])
-        font = _font(max(round(min(min(image.size) / 40, sides[i].max() / 3)), MIN_FONT))
+        name = classes[labels[i] - 1]
+        name = name if font_file(name) else f"class {labels[i]}"
+        caption, line = printable(name) + score, int(lines[i])
+        font = _font(font_file(name), max(round(min(min(image.size) / 40, sides[i].max() / 3)), MIN_FONT))
         width, height = (edge + line for edge in pen.textbbox((line, 0), caption, font)[2:])
         x = max(min(left, image.width - width), 0)
         for y in (max(top - height, 0), min(bottom, image.height - height), top):
@@ -78,6 +80,5 @@ def class_colour(label: int) -> tuple[int, int, int]:
 
 
 @lru_cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    # Pillow's own font lacks most accents, Greek and Cyrillic; matplotlib ships one that has them.
-    return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
+def _font(file: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(file, size)
