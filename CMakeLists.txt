@@ -8,6 +8,15 @@ math(EXPR jobs "1 + ${megabytes} / 1500")
 set_property(GLOBAL PROPERTY JOB_POOLS compilers=${jobs})
 set(CMAKE_JOB_POOL_COMPILE compilers)
 
+# A target takes settings such as CMAKE_CUDA_COMPILER_LAUNCHER only from languages that are enabled before it.
+if(ROIOPS_CUDA)
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 11.8)
+    message(FATAL_ERROR "roiops needs nvcc 11.8 or later, got ${CMAKE_CUDA_COMPILER_VERSION}. "
+                        "Set ROIOPS_CUDA=0 to build for the CPU alone.")
+  endif()
+endif()
+
 include(csrc/core.cmake)
 roiops_add_module(_core)
 roiops_add_instruction_set(_core baseline 16)
@@ -27,11 +36,6 @@ if(ROIOPS_PORTABLE)
 endif()
 
 if(ROIOPS_CUDA)
-  enable_language(CUDA)
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 11.8)
-    message(FATAL_ERROR "roiops needs nvcc 11.8 or later, got ${CMAKE_CUDA_COMPILER_VERSION}. "
-                        "Set ROIOPS_CUDA=0 to build for the CPU alone.")
-  endif()
   target_sources(_core PRIVATE ${ROIOPS_CUDA_SOURCES})
   # The runtime is static, so that the module imports with no driver and beside any build of torch.
   set_target_properties(_core PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
