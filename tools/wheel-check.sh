@@ -63,9 +63,8 @@ tests() {
   local chosen
   read -ra chosen <<<"${TESTS:-tests/ops tests/tooling tests/patch tests/package/test_binary.py}"
   cp -r "$checkout"/{tests,benchmarks,pyproject.toml} .
-  # torch.compile needs the whole PATH. The emulated and wide back ends and the GPU check need the sources.
-  "$environment/bin/python" -m pytest -q "${chosen[@]}" -k 'not emulated and not cpu-wide' \
-    --ignore tests/tooling/test_gpu_check.py "${pytest_options[@]}"
+  # torch.compile needs the whole PATH. The GPU check needs the checkout, and so do the emulator's tests, which skip.
+  "$environment/bin/python" -m pytest -q "${chosen[@]}" --ignore tests/tooling/test_gpu_check.py "${pytest_options[@]}"
 }
 
 for each in "${pythons[@]}"; do (

@@ -9,8 +9,9 @@ import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
-from unittest import mock
+from unittest import SkipTest, mock
 
 from roiops._runtime import native
 from tests.emulator.compiler import build
@@ -25,6 +26,8 @@ _seeds = itertools.count(int(os.environ.get("ROIOPS_ORDER_SEED", "0")) << 20)
 
 @functools.cache
 def core() -> ModuleType:
+    if not (Path(__file__).parents[2] / "csrc").is_dir():  # as when a wheel is checked
+        raise SkipTest("the emulator is built from the sources, which are not here")
     spec = importlib.util.spec_from_file_location("emulated_core", build(SANITIZED))
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -38,7 +38,7 @@ def kernels():
 @needs_cuda
 def test_no_kernel_uses_the_stack_or_spills(kernels):
     if int(native.core.cuda.version.partition(".")[0]) < 13:
-        pytest.skip("older toolkits spill in some pooling kernels, which only costs speed")
+        pytest.skip("older toolkits spill in a few kernels, which only costs speed")
     assert [name for name, stack, local in kernels if (stack, local) != ("0", "0")] == []
 
 
