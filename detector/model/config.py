@@ -96,7 +96,7 @@ class ModelConfig:
     @classmethod
     def default(cls, classes: Sequence[str], **settings: Any) -> "ModelConfig":
         """The network that `rcnn train` starts from before it fits the scale and the anchors to the data."""
-        shared = {"class_agnostic_boxes": len(classes) > FEW_CLASSES}
+        shared: dict[str, Any] = {"class_agnostic_boxes": len(classes) > FEW_CLASSES}
         return cls(_names(classes), **DEFAULT_MODEL | shared | settings)
 
     @classmethod
