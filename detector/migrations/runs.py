@@ -14,6 +14,7 @@ from detector.data.labels.reading import Encoding
 from detector.data.labels.samples import read_samples
 from detector.data.types import Dataset, Sample
 from detector.errors import DetectorError
+from detector.model.rcnn import RCNN
 from detector.text import counted
 from detector.training.batches import Batches
 from detector.training.validation import Plan, affordable_part, even_steps, round_cost, scoring_budget
@@ -74,6 +75,18 @@ def read_as_begun(
     held_out = read_samples(others, f"reading {val}").samples
     dataset = Dataset([_within(sample, classes) for sample in samples], notes + reading.notes, name)
     return dataset, Dataset(held_out, split=val) if held_out else None
+
+
+def may_be_read_anew(settings: dict[str, Any], model: RCNN, dataset: Dataset) -> bool:
+    """Whether a run's data may differ only because version 2 misread some label files.
+
+    Its digest cannot tell that from an edit, so it is enough that there is no new training image or class.
+    """
+    return (
+        run_version(settings) == 2
+        and set(dataset.classes) <= set(model.config.classes)
+        and all(file_fingerprint(sample.path) in model.trained_on for sample in dataset.samples)
+    )
 
 
 def _within(sample: Sample, classes: Sequence[str]) -> Sample:

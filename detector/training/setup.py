@@ -9,7 +9,13 @@ import torch
 from detector.data import Dataset, read_training_data
 from detector.data.fingerprints import file_fingerprint, fingerprints, unseen
 from detector.errors import DetectorError
-from detector.migrations.runs import decode_as_begun, plan_as_begun, read_as_begun, run_version
+from detector.migrations.runs import (
+    decode_as_begun,
+    may_be_read_anew,
+    plan_as_begun,
+    read_as_begun,
+    run_version,
+)
 from detector.model.file import load_model
 from detector.model.rcnn import RCNN, build_model
 from detector.notes import say, say_notes
@@ -98,13 +104,16 @@ def resume_run(folder: Path, root: Path | None, options: Options) -> Setup:
         dataset, val = read_as_begun(root, split, model.trained_on, model.config.classes, encoding)
     else:
         dataset, val = read_training_data(root, split, encoding)
-        if data_digest(dataset) != settings["digest"]:
-            raise DetectorError(f"{refusal}: the training images or boxes in {root} have changed")
     say_notes(dataset, val)
-    if schedule.scoring and settings["val_digest"] != (val and data_digest(val)):
-        raise DetectorError(
-            f"{refusal}: the held-out images or boxes in {root}, which choose its weights, have changed"
-        )
+    changed = None
+    if run_version(settings) > 1 and data_digest(dataset) != settings["digest"]:
+        changed = f"the training images or boxes in {root} have changed"
+    elif schedule.scoring and settings["val_digest"] != (val and data_digest(val)):
+        changed = f"the held-out images or boxes in {root}, which choose its weights, have changed"
+    if changed:
+        if not may_be_read_anew(settings, model, dataset):
+            raise DetectorError(f"{refusal}: {changed}")
+        say(f"{changed}, or an older release misread them; the run goes on with them as they are read now")
     settings["data"] = str(root.resolve())
     torch.set_num_threads(settings["threads"])  # they decide the order in which torch sums
     say(f"resuming after step {run.step} of {schedule.steps}")

@@ -1,6 +1,7 @@
 """Files of older releases. `version_N/` holds what was written in format N, and the scenes it read."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -71,3 +72,16 @@ def test_a_results_folder_of_version_2_is_added_to(rcnn, tmp_path):
     for old, record in zip(before, after, strict=True):
         assert all(record[key] == old[key] for key in ("image_id", "category_id", "drawing"))
         assert [*record["bbox"], record["score"]] == pytest.approx([*old["bbox"], old["score"]], abs=0.02)
+
+
+def test_a_run_of_version_2_resumes_on_corrected_boxes_but_not_on_other_images(rcnn, tmp_path):
+    stored = Path(shutil.copytree(Path(__file__).parent / "version_2", tmp_path / "stored"))
+    words = "train", stored / "scenes", "--out", stored, "--resume", "--device", "cpu"
+    labels = stored / "scenes/Annotations/train_0000.xml"
+    labels.write_text(re.sub(r"<xmin>[^<]*", "<xmin>1", labels.read_text(), count=1))
+    status, _, notes = rcnn(*words)
+    assert status == 0 and "goes on with them as they are read now" in notes
+    image = stored / "scenes/JPEGImages/train_0000.jpg"
+    image.write_bytes(image.read_bytes() + b"edited")
+    status, _, notes = rcnn(*words)
+    assert status == 1 and "training images or boxes" in notes
