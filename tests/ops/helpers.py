@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from benchmarks.timing import threads
 from tests import backends
 
 NAN, INF = float("nan"), float("inf")
@@ -155,16 +156,6 @@ def assert_refuses(function, arguments, changes, error, message, device="cpu"):
 
 def each_refusal(cases):
     return pytest.mark.parametrize(("changes", "error", "message"), cases, ids=[case[2] for case in cases])
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def assert_threads_change_nothing(call):
